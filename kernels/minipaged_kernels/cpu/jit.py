@@ -1,0 +1,116 @@
+"""Compiling the kernels, caching them on disk, and running them on threads."""
+
+import functools
+import hashlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from numba.core import event
+
+from minipaged_kernels.cpu.vector import WIDTH
+from minipaged_kernels.machine import usable_cores
+
+logger = logging.getLogger("minipaged.kernels")
+
+# Functions that only kernels call. Without `fastmath` the compiler may not reorder arithmetic,
+# which is what keeps a row's result independent of the batch around it.
+_HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper = numba.njit(**_HELPER)
+inline = numba.njit(**_HELPER, forceinline=True)
+
+# Numba's disk cache misses edits to a helper in another file, so all sources go into its key.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = f"{hashlib.sha256(_SOURCES).hexdigest()[:10]}_{WIDTH}"
+
+_one_at_a_time = threading.Lock()  # the workqueue layer aborts if two threads enter it
+_this_thread = threading.local()
+
+
+@functools.cache
+def thread_count() -> int:
+    """Start Numba's threads, and give it and torch the same number of them."""
+    # Threads spin while they wait for each other, so one too many costs far more than one too few.
+    count = min(usable_cores(), torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    if "NUMBA_THREADING_LAYER" not in os.environ:
+        # On macOS, a second OpenMP beside torch's is reported to crash.
+        layers = ["omp", "tbb", "workqueue"]
+        numba.config.THREADING_LAYER = "workqueue" if sys.platform == "darwin" else "default"
+        numba.config.THREADING_LAYER_PRIORITY = layers
+    numba.set_num_threads(count)
+    torch.set_num_threads(count)  # second, as starting Numba's threads can raise it
+    if sys.platform == "linux" and count > 1 and numba.threading_layer() == "workqueue":
+        logger.warning("Numba is not using OpenMP, which slows decoding. Is libgomp1 installed?")
+    return count
+
+
+class Kernel:
+    """A compiled function whose `prange` loop is spread over the threads.
+
+    Waking them costs more than a little work does, so when the first argument has fewer than
+    `serial_below` rows, a second build of the function runs on the calling thread.
+    """
+
+    def __init__(self, function: FunctionType, serial_below: int) -> None:
+        self.serial_below = serial_below
+        self.threaded = _jit(function, parallel=True)
+        self.serial = _jit(function, parallel=False)
+        self._built: set[Any] = set()
+
+    def __call__(self, *arguments: Any) -> None:
+        first = arguments[0]
+        with _one_at_a_time:
+            if not hasattr(_this_thread, "ready"):
+                numba.set_num_threads(thread_count())  # Numba keeps this for each calling thread
+                _this_thread.ready = True
+            if first.dtype not in self._built:
+                self._build(arguments)
+            (self.serial if len(first) < self.serial_below else self.threaded)(*arguments)
+
+    def _build(self, arguments: tuple[Any, ...]) -> None:
+        """Compile both builds at the first call, so that no later step stalls."""
+        signature = tuple(numba.typeof(argument) for argument in arguments)
+        with event.install_listener("numba:compile", _notice):
+            self.threaded.compile(signature)
+            if self.serial_below:
+                self.serial.compile(signature)
+        self._built.add(arguments[0].dtype)
+
+
+def kernel(serial_below: int = 0) -> Callable[[Any], Kernel]:
+    return lambda function: Kernel(function, serial_below)
+
+
+def _jit(function: FunctionType, parallel: bool) -> Any:
+    # The cache file is named after the function, so each build gets a copy with its own name.
+    copy = FunctionType(function.__code__, function.__globals__)
+    copy.__qualname__ = f"{function.__name__}_{'threaded' if parallel else 'serial'}_{_VERSION}"
+    jit = functools.partial(numba.njit, copy, parallel=parallel, nogil=True, error_model="numpy")
+    try:
+        return jit(cache=True)
+    except RuntimeError:  # neither the package's folder nor the user's cache is writable
+        _warn_once("Kernels are compiled at every start: set NUMBA_CACHE_DIR to a writable folder.")
+        return jit()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+class _CompileNotice(event.Listener):
+    def on_start(self, _: Any) -> None:
+        _warn_once("Compiling the CPU kernels (about half a minute). Later starts reuse them.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_notice = _CompileNotice()

@@ -1,0 +1,94 @@
+"""Linear layers on packed weights.
+
+Decoding multiplies a few rows by every weight of the model, so its speed is the speed at which
+weights arrive from memory. They are therefore kept in the checkpoint's own precision (16 bits
+widen to float32 exactly), and in the order in which they are read.
+"""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from minipaged_kernels.cpu.buffers import aligned_empty
+from minipaged_kernels.cpu.jit import kernel
+from minipaged_kernels.cpu.tile import multiply
+from minipaged_kernels.cpu.vector import WIDENS_FLOAT16, WIDTH, address, lane, load
+
+ROWS_PER_PASS = 60  # this many rows of x stay in the L2 cache while the panels go by
+PREFETCH_BYTES = 2048
+
+_STORED_AS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
+
+
+class PackedLinear:
+    """A matrix cut into panels of WIDTH outputs, each contiguous: [panel, input, WIDTH]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        if weight.dtype not in _STORED_AS or (weight.dtype == torch.float16 and not WIDENS_FLOAT16):
+            weight = weight.float()
+        self.outputs, self.inputs = weight.shape
+        count = -(-self.outputs // WIDTH)
+        self.panels = aligned_empty((count, self.inputs, WIDTH), _STORED_AS[weight.dtype])
+        self.bias = np.zeros(count * WIDTH, np.float32)
+        if bias is not None:
+            self.bias[: self.outputs] = bias.float().numpy(force=True)
+
+        whole = self.outputs // WIDTH
+        panels = torch.from_numpy(self.panels).view(weight.dtype)
+        _pack(panels[:whole], weight[: whole * WIDTH])
+        if whole < count:  # zeros fill the last panel
+            missing = count * WIDTH - self.outputs
+            last = torch.nn.functional.pad(weight[whole * WIDTH :], (0, 0, 0, missing))
+            _pack(panels[whole:], last)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = np.empty((x.shape[0], len(self.bias)), np.float32)
+        matmul(self.panels, self.bias, x.contiguous().numpy(), out)
+        if len(self.bias) != self.outputs:
+            out = np.ascontiguousarray(out[:, : self.outputs])
+        return torch.from_numpy(out)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        out = np.empty((len(ids), self.inputs), np.float32)
+        unpack_rows(self.panels, ids.numpy(), out)
+        return torch.from_numpy(out)
+
+
+def _pack(panels: Tensor, rows: Tensor) -> None:
+    """Copy rows [panel * WIDTH, input] into panels [panel, input, WIDTH]."""
+    count, inputs, _ = panels.shape
+    # bfloat16 interleaves a panel's two halves: a shift and a mask then widen all of it.
+    halves = 2 if rows.dtype == torch.bfloat16 else 1
+    source = rows.reshape(count, halves, WIDTH // halves, inputs).permute(0, 3, 2, 1)
+    panels.view(source.shape).copy_(source)
+
+
+@kernel()
+def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+    """out = x @ weight.T + bias. Each thread streams through its own run of panels."""
+    rows, inputs = x.shape
+    outputs = out.shape[1]
+    ahead = PREFETCH_BYTES // panels.itemsize
+    for first in range(0, rows, ROWS_PER_PASS):
+        for index in prange(len(panels)):
+            column = np.int64(index) * WIDTH
+            panel = address(panels) + column * inputs
+            multiply(
+                (address(out) + first * outputs + column, outputs),
+                (address(bias) + column, np.int64(0)),  # every row starts from the same bias
+                (address(x) + first * inputs, inputs),
+                (panel, np.int64(WIDTH)),
+                min(ROWS_PER_PASS, rows - first),
+                inputs,
+                panel + ahead,
+            )
+
+
+@kernel(serial_below=1 << 62)
+def unpack_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    inputs = out.shape[1]
+    for row in prange(len(ids)):
+        panel = address(panels) + ids[row] // WIDTH * inputs * WIDTH
+        for k in range(inputs):
+            out[row, k] = lane(load(panel + k * WIDTH), ids[row] % WIDTH)

@@ -1,0 +1,83 @@
+"""The register tile: the one inner loop behind the matmul and both halves of attention.
+
+A load costs as much as a multiply-add, so each loaded vector has to be used several times. The
+tile keeps six rows of sums in registers, and every vector of `b` serves all six.
+
+Every sum runs over k in order, whatever the number of rows. So a row's result has the same bits
+alone or in any batch.
+"""
+
+from minipaged_kernels.cpu.jit import inline
+from minipaged_kernels.cpu.vector import Pointer, fma, load, prefetch, splat, store
+
+TILE_ROWS = 6
+
+Matrix = tuple[Pointer, int]  # the top left element, and the distance from one row to the next
+
+
+@inline
+def multiply(
+    out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, upcoming: Pointer
+) -> None:
+    """out[rows, WIDTH] = start[rows, WIDTH] + a[rows, depth] @ b[depth, WIDTH].
+
+    `upcoming` is the `b` that will be needed soon. It is fetched from memory meanwhile.
+    """
+    row = 0
+    while row < rows:
+        # Seven rows go as 4 + 3, not 6 + 1: a lone sum spends its time waiting for itself.
+        left = rows - row
+        height = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else left // 2
+        height = min(height, TILE_ROWS)
+        operands = (_from(out, row), _from(start, row), _from(a, row), b, depth, upcoming)
+        # Given a constant height, the compiler builds a loop with the `if`s of `_tile` removed.
+        if height == 6:
+            _tile(6, *operands)
+        elif height == 5:
+            _tile(5, *operands)
+        elif height == 4:
+            _tile(4, *operands)
+        elif height == 3:
+            _tile(3, *operands)
+        elif height == 2:
+            _tile(2, *operands)
+        else:
+            _tile(1, *operands)
+        row += height
+
+
+@inline
+def _from(matrix: Matrix, row: int) -> Matrix:
+    corner, stride = matrix
+    return corner + row * stride, stride
+
+
+@inline
+def _at(matrix: Matrix, row: int) -> Pointer:
+    corner, stride = matrix
+    return corner + row * stride
+
+
+@inline
+def _tile(
+    height: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix, depth: int, upcoming: Pointer
+) -> None:
+    # Six variables rather than an array: only variables can live in registers.
+    sum0 = load(_at(start, 0))
+    sum1 = load(_at(start, 1)) if height > 1 else sum0
+    sum2 = load(_at(start, 2)) if height > 2 else sum0
+    sum3 = load(_at(start, 3)) if height > 3 else sum0
+    sum4 = load(_at(start, 4)) if height > 4 else sum0
+    sum5 = load(_at(start, 5)) if height > 5 else sum0
+    for k in range(depth):
+        prefetch(upcoming + k * b[1])
+        shared = load(_at(b, k))
+        sum0 = fma(splat(_at(a, 0)[k]), shared, sum0)
+        sum1 = fma(splat(_at(a, 1)[k]), shared, sum1) if height > 1 else sum1
+        sum2 = fma(splat(_at(a, 2)[k]), shared, sum2) if height > 2 else sum2
+        sum3 = fma(splat(_at(a, 3)[k]), shared, sum3) if height > 3 else sum3
+        sum4 = fma(splat(_at(a, 4)[k]), shared, sum4) if height > 4 else sum4
+        sum5 = fma(splat(_at(a, 5)[k]), shared, sum5) if height > 5 else sum5
+    sums = (sum0, sum1, sum2, sum3, sum4, sum5)
+    for row in range(height):
+        store(_at(out, row), sums[row])

@@ -1,0 +1,140 @@
+"""Every operation in plain PyTorch, on any device: slow, short, and what the others must equal."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minipaged_kernels.interface import Activation, Batch, Draws, KVCache, Linear
+
+
+class DenseLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = weight
+        self.bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
+        return DenseLinear(copy(weight), None if bias is None else copy(bias))
+
+    def allocate_cache(
+        self, num_blocks: int, block_size: int, kv_heads: int, head_size: int
+    ) -> KVCache:
+        shape = (num_blocks, block_size, kv_heads, head_size)
+        keys = torch.empty(shape, device=self.device, dtype=self.dtype)
+        return KVCache(keys, torch.empty_like(keys))
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        residual += x
+        return self._rms_norm(residual, weight, eps)
+
+    def add_layer_norm(
+        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        residual += x
+        return F.layer_norm(residual, weight.shape, weight, bias, eps)
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        count, head_size = weight.shape
+        heads = qkv.view(len(qkv), -1, head_size)[:, :count]
+        heads.copy_(self._rms_norm(heads, weight, eps))
+
+    def _rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x = x.to(self._wide)
+        return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(self.dtype) * weight
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if gated:
+            gate, up = x.chunk(2, dim=-1)
+            return self.activate(gate, activation, gated=False) * up
+        match activation:
+            case Activation.SILU:
+                return F.silu(x)
+            case Activation.GELU:
+                return F.gelu(x)
+            case Activation.GELU_TANH:
+                return F.gelu(x, approximate="tanh")
+            case Activation.RELU:
+                return F.relu(x)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        # Never in 16 bits: bfloat16 cannot tell position 4,001 from 4,000.
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def write_cache(
+        self, qkv: Tensor, cache: KVCache, batch: Batch, rotation: Tensor | None = None
+    ) -> Tensor:
+        kv_heads, head_size = cache.keys.shape[2:]
+        heads = qkv.view(len(qkv), -1, head_size)
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if rotation is not None:
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        # With blocks and offsets flattened into one axis, a slot is an index.
+        cache.keys.flatten(0, 1)[batch.slots] = keys
+        cache.values.flatten(0, 1)[batch.slots] = values
+        return queries
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        _, block_size, kv_heads, _ = cache.keys.shape
+        starts = batch.query_starts.tolist()
+        outputs = []
+        for s, length in enumerate(batch.context_lens.tolist()):
+            rows = slice(starts[s], starts[s + 1])
+            # Gather the scattered blocks into dense K and V: the copy that real kernels avoid.
+            stored = torch.arange(length, device=self.device)
+            where = batch.block_tables[s, stored // block_size], stored % block_size
+            k = cache.keys[where].to(self._wide)  # [keys, kv_heads, head_size]
+            v = cache.values[where].to(self._wide)
+            q = queries[rows].unflatten(1, (kv_heads, -1)).to(self._wide)  # g heads share a KV head
+
+            distance = batch.positions[rows, None] - stored  # [queries, keys]
+            hidden = (distance < 0) | (distance >= (window or length))
+            scores = torch.einsum("qhgd,khd->hgqk", q, k) * scale
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1))
+        return torch.cat(outputs).to(self.dtype)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        best, best_token = logits.max(-1)
+        temperature, top_k, top_p, min_p, uniform = (column[:, None] for column in draws)
+        weights = ((logits - best[:, None]) / temperature).exp()  # the best token weighs 1
+
+        # Each filter sets a floor under the logits, in Transformers' order. Ties stay together.
+        ranked, order = logits.sort(-1, descending=True)
+        weights = weights * (logits >= ranked.gather(1, top_k.long() - 1))
+        mass = weights.gather(1, order).cumsum(-1)
+        last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        weights = weights * ((logits >= ranked.gather(1, last)) | (top_p >= 1))
+        weights = weights * (weights >= min_p)
+
+        # Lay the weights end to end, and see on which one the random point falls.
+        ends = weights.double().cumsum(-1)
+        drawn = (ends <= uniform * ends[:, -1:]).sum(-1)
+        tokens = torch.where((draws.temperature == 0) | best.isinf(), best_token, drawn)
+        return torch.where(best > -torch.inf, tokens, -1)
+
+
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    """RoPE: turn each pair (x[i], x[i + half]) by its angle. [tokens, heads, head_size]."""
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    x, y = heads.chunk(2, dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1).to(heads.dtype)
