@@ -1,0 +1,27 @@
+"""minipaged: a compact LLM serving engine built on PagedAttention.
+
+The names below are the public interface. Each is imported on first use, so that
+`minipaged --help` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minipaged.llm import LLM
+    from minipaged.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
+    from minipaged.sampling.params import SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "EngineStats", "Logprob", "RequestOutput", "SamplingParams"]
+
+_MODULES = {"LLM": "llm", "SamplingParams": "sampling.params"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'minipaged' has no attribute {name!r}")
+    return getattr(import_module(f"minipaged.{_MODULES.get(name, 'outputs')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from minipaged.cli import main
+
+main()

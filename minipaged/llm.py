@@ -1,0 +1,162 @@
+"""The library's front: text in, text out."""
+
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, cast
+
+from tqdm.auto import tqdm
+
+from minipaged import checks
+from minipaged.assembly import build_engine
+from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.outputs import RequestOutput
+from minipaged.request import Request
+from minipaged.sampling.params import SamplingParams
+from minipaged.text.chat import Conversation, render_chat
+from minipaged.validator import Prompt
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, its KV pool and the engine that runs them.
+
+    `model` is a hub name, a folder or a loaded Transformers model. The options are the fields of
+    `EngineConfig`; docs/api.md describes them.
+    """
+
+    def __init__(self, model: Any = DEFAULT_MODEL, **options: Any) -> None:
+        self.engine = build_engine(model, EngineConfig.from_options(options))
+        self._serial_numbers = itertools.count()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Complete the prompts in one continuous batch. The results keep their order."""
+        requests = self._make_requests(prompts, sampling_params)
+        bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+        unfinished = {request.request_id: request for request in requests}
+        num_tokens = 0
+        with bar, self._queued(requests):
+            while unfinished and self.engine.has_unfinished_requests():
+                ours = [out for out in self.engine.step() if out.request_id in unfinished]
+                finished = [unfinished.pop(out.request_id) for out in ours if out.finished]
+                for request in finished:
+                    if request.error:
+                        raise request.error
+                num_tokens += len(ours)
+                rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
+                bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
+                bar.update(len(finished))
+        return [request.output() for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        conversations = cast(list[Conversation], messages if is_many else [messages])
+        prompts = [self._chat_prompt(conversation, options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[str, None, None]:
+        """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
+        self.engine.validator.require_tokenizer("stream")
+        if isinstance(prompt, list):
+            options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
+            prompt = self._chat_prompt(prompt, options)
+        (request,) = self._make_requests([prompt], sampling_params)
+        return self._pieces(request)  # a generator of its own, so that bad input fails at this call
+
+    def get_tokenizer(self) -> Any:
+        return self.engine.validator.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the checkpoint's generation config."""
+        return dataclasses.replace(self.engine.validator.default_params)
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Abort every request, and free the weights and the pool."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _chat_prompt(self, conversation: Conversation, options: dict[str, Any]) -> Prompt:
+        validator = self.engine.validator
+        text = render_chat(validator.require_tokenizer("chat"), conversation, **options)
+        return {"prompt": text, "prompt_token_ids": validator.encode(text, add_special_tokens=False)}
+
+    def _make_requests(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
+        """Check them all before any is queued."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        if not isinstance(prompts, Sequence) or not prompts:
+            checks.reject("prompts", "a prompt or a non-empty list of prompts", prompts)
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"Got {len(prompts)} prompts but {len(each)} SamplingParams.")
+        requests = []
+        for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
+            request_id = f"llm-{next(self._serial_numbers)}"
+            try:
+                requests.append(self.engine.validator.make_request(request_id, prompt, own_params))
+            except ValueError as error:
+                where = f"prompts[{index}]: " if len(prompts) > 1 else ""
+                raise ValueError(f"{where}{error}") from None
+        return requests
+
+    def _pieces(self, request: Request) -> Generator[str, None, None]:
+        (choice,) = request.choices
+        shown = 0
+        with self._queued([request]):
+            # Read the request itself, not the step's results: other streams step the engine too.
+            while not request.finished or shown < len(choice.text.visible):
+                if piece := choice.text.visible[shown:]:
+                    shown += len(piece)
+                    yield piece
+                else:
+                    self.engine.step()
+        if request.error:
+            raise request.error
+
+    @contextmanager
+    def _queued(self, requests: list[Request]) -> Iterator[None]:
+        """However the block ends, even by Ctrl-C, these requests hold nothing afterwards."""
+        try:
+            for request in requests:
+                self.engine.enqueue(request)
+            yield
+        finally:
+            self.engine.abort_request(request.request_id for request in requests)

@@ -1,0 +1,1 @@
+"""Which block holds which tokens. Only integers here: the tensors belong to the back end."""

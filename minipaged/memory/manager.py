@@ -1,0 +1,85 @@
+"""Block tables: giving each sequence the blocks its tokens need, and taking them back."""
+
+from minipaged.memory.pool import BlockPool
+from minipaged.memory.prefix_cache import EMPTY_PREFIX, BlockKey, CachedBlock, PrefixCache
+from minipaged.sequence import Sequence
+
+
+class BlockManager:
+    """Only full, computed blocks are shared, and nothing writes to those: no copy is needed."""
+
+    def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
+        self.block_size = block_size
+        self.enable_prefix_caching = enable_prefix_caching
+        self.pool = BlockPool(num_blocks)
+        self.cache = PrefixCache()
+
+    def find_prefix(self, sequence: Sequence) -> tuple[list[CachedBlock], BlockKey | None]:
+        """The cached blocks that a sequence could start from, and the key that missed, if any."""
+        hits: list[CachedBlock] = []
+        for index in range(sequence.first_wanted_logits // self.block_size):
+            key = self._key(sequence, index, hits[-1].prefix_id if hits else EMPTY_PREFIX)
+            hit = self.cache.find(key)
+            if hit is None:
+                return hits, key
+            hits.append(hit)
+        return hits, None
+
+    def admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
+        """Give a waiting sequence blocks for all its known tokens, or return False and give none.
+
+        Reserving only its first chunk would let long prompts start that cannot all finish.
+        """
+        # A hit on an idle block saves computing it, but still takes it from the free blocks.
+        already_held = sum(self.pool.reference_count(hit.block) > 0 for hit in hits)
+        if self._blocks_needed(sequence) - already_held > self.pool.num_free:
+            return False
+        for block, prefix_id in hits:
+            self.pool.share(block)
+            sequence.block_table.append(block)
+            sequence.prefix_ids.append(prefix_id)
+        sequence.num_computed = len(hits) * self.block_size
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make room for every known token, or return False and change nothing."""
+        missing = self._blocks_needed(sequence) - len(sequence.block_table)
+        if missing > self.pool.num_free:
+            return False
+        for _ in range(missing):
+            block = self.pool.allocate()
+            self.cache.forget(block)  # if it was idle, this is its eviction
+            sequence.block_table.append(block)
+        return True
+
+    def next_key(self, sequence: Sequence) -> BlockKey | None:
+        """The key of the next block to enter the cache, once all that block's tokens are known."""
+        index = len(sequence.prefix_ids)
+        if not self.enable_prefix_caching or (index + 1) * self.block_size > len(sequence):
+            return None
+        return self._key(sequence, index, sequence.prefix_ids[-1] if index else EMPTY_PREFIX)
+
+    def cache_computed_blocks(self, sequence: Sequence) -> None:
+        """Call only after the forward pass: before it, a hit would read K/V that is not there."""
+        for index in range(len(sequence.prefix_ids), sequence.num_computed // self.block_size):
+            if key := self.next_key(sequence):
+                sequence.prefix_ids.append(self.cache.add(key, sequence.block_table[index]))
+
+    def free(self, sequence: Sequence) -> None:
+        # Last block first, so that a prefix outlives its continuations in the cache.
+        for block in reversed(sequence.block_table):
+            self.pool.release(block, keep_contents=block in self.cache)
+        sequence.block_table.clear()
+        sequence.prefix_ids.clear()
+        sequence.num_computed = 0
+
+    def reset_prefix_cache(self) -> None:
+        self.cache.clear()
+        self.pool.empty_idle_blocks()
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        return (len(sequence) + self.block_size - 1) // self.block_size
+
+    def _key(self, sequence: Sequence, index: int, parent: int) -> BlockKey:
+        start = index * self.block_size
+        return BlockKey(parent, tuple(sequence.token_ids[start : start + self.block_size]))

@@ -1,0 +1,1 @@
+"""Our own definitions of each architecture, and the loading of their checkpoints."""

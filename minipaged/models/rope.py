@@ -1,0 +1,38 @@
+"""How fast each pair of a head's dimensions turns with position."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from minipaged import checks
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+
+
+def rope_frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
+    """Radians per position, [head_size / 2], and a factor for the cosines and sines."""
+    rope = config.rope_parameters
+    checks.one_of("The model's rope_type", rope.get("rope_type"), ROPE_TYPES)
+    checks.one_of("The model's partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+    if head_size % 2:
+        checks.reject("The model's head_dim", "even", head_size)
+    if rope["rope_type"] == "default":
+        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+        return 1.0 / rope["rope_theta"] ** exponents, 1.0
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return frequencies, float(scale)
+
+
+def context_limit(config: Any) -> tuple[int, str]:
+    """The longest sequence that can be computed exactly, and the reason for that limit."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kind, length = rope.get("rope_type"), config.max_position_embeddings
+    if kind == "longrope":
+        length = min(length, rope["original_max_position_embeddings"])
+    if kind in ("dynamic", "longrope"):
+        return length, f"beyond it, {kind!r} RoPE changes the angles of keys already stored"
+    if kind == "yarn" and rope.get("factor"):  # Qwen's configs leave the stretch out of the length
+        length = max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return length, "that is the model's context length"

@@ -1,0 +1,62 @@
+"""From a checkpoint's named tensors to a back end's layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minipaged.models.checkpoint import Checkpoint
+from minipaged_kernels import Backend, Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Every shape is checked against the config here, because the kernels check no bounds."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    prefix: str = ""
+
+    def under(self, prefix: str) -> "Weights":
+        return replace(self, prefix=self.prefix + prefix)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._take(name, size).to(self.backend.device, self.backend.dtype, copy=True)
+
+    def layer_norm(self, name: str, size: int) -> tuple[Tensor, Tensor]:
+        return self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
+
+    def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
+        """One layer from the named matrices, stacked. `outputs` gives the height of each."""
+        matrices = [self._take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [self._take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        return self.backend.linear(weight, torch.cat(biases) if bias else None)
+
+    def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
+        """GPT-2's linear layer, which is stored transposed."""
+        weight = self._take(f"{name}.weight", inputs, outputs)
+        return self.backend.linear(weight.T, self._take(f"{name}.bias", outputs))
+
+    def embedding_and_head(self, name: str, config: Any) -> tuple[Linear, Linear]:
+        names = [f"{name}.weight", "lm_head.weight"]
+        if config.tie_word_embeddings:  # then either may be left out of the file
+            names = [name for name in names if name in self.checkpoint] or names
+        matrices = [self._take(name, config.vocab_size, config.hidden_size) for name in names]
+        embedding = self.backend.linear(matrices[0])
+        is_tied = len(matrices) == 1 or torch.equal(*matrices)
+        return embedding, embedding if is_tied else self.backend.linear(matrices[1])
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        name = self.prefix + name
+        if name not in self.checkpoint:
+            raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
+        tensor = self.checkpoint.take(name)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"Tensor {name!r} has shape {list(tensor.shape)}, but the config says {list(shape)}."
+            )
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")
+        return tensor

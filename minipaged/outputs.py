@@ -1,0 +1,48 @@
+"""What the engine hands out. Each record is a snapshot: later steps never change it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the most likely token
+    decoded_token: str | None = None
+
+
+Logprobs = dict[int, Logprob]  # at one position: the token there, and the most likely ones
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]  # with the end token, as in Transformers
+    logprobs: list[Logprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None  # "stop", "length" or "error"; None while running
+    stop_reason: int | str | None  # the stop token or string that matched, or the error
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None  # nothing predicts the first token
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    num_blocks: int
+    block_size: int
+    bytes_per_block: int
+    used_blocks: int  # held by live requests; blocks that only the prefix cache keeps are free
+    peak_used_blocks: int
+    running: int
+    waiting: int
+    preemptions: int
+    prefix_hit_tokens: int

@@ -1,0 +1,117 @@
+"""A user's request while it lives: what was asked, what has been generated, and when to stop."""
+
+from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
+from minipaged.sampling.params import SamplingParams
+from minipaged.sequence import Sequence
+from minipaged.text.output_text import OutputText
+from minipaged.text.tokenizer import Tokenizer
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        *,
+        seed: int,
+        max_length: int,
+        end_token_ids: frozenset[int],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.params = params
+        self.seed = seed
+        self.max_length = max_length  # of prompt and output together
+        self.end_token_ids = end_token_ids  # the model's own and the caller's stop tokens
+        self.tokenizer = tokenizer
+        self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
+        self.error: Exception | None = None
+        self.choices = [Choice(self, index) for index in range(params.n)]
+        if params.prompt_logprobs is not None:
+            self.choices[0].sequence.wants_logits_from = 0
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices)
+
+    def output(self) -> RequestOutput:
+        # The prompt's lists are shared between snapshots: they are complete before the first.
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            outputs=[choice.output() for choice in self.choices],
+            finished=self.finished,
+            num_cached_tokens=self.choices[0].sequence.num_cached_tokens or 0,
+        )
+
+
+class Choice:
+    """One answer to a request. The scheduler sees only its `sequence`."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        self.request = request
+        self.index = index
+        self.prompt_length = len(request.prompt_token_ids)
+        self.sequence = Sequence(list(request.prompt_token_ids))
+        self.text = OutputText(request.tokenizer, request.prompt_token_ids, request.params)
+        self.logprobs: list[Logprobs] = []
+        self.cumulative_logprob = 0.0
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.sequence) - self.prompt_length
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequence.token_ids[self.prompt_length :]
+
+    def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
+        self.request.prompt_logprobs += entries
+        scored = len(self.request.prompt_logprobs)
+        self.sequence.wants_logits_from = scored - 1 if scored < self.prompt_length else None
+
+    def append(self, token_id: int, logprobs: Logprobs | None) -> None:
+        request, params = self.request, self.request.params
+        self.sequence.token_ids.append(token_id)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+            self.cumulative_logprob += logprobs[token_id].logprob
+
+        may_stop = self.num_generated >= params.min_tokens
+        if token_id in request.end_token_ids:
+            if params.include_stop_str_in_output:
+                self.text.append(token_id, may_stop=False)
+            self.finish("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
+        elif stop_string := self.text.append(token_id, may_stop):
+            self.finish("stop", stop_string)
+        elif len(self.sequence) >= request.max_length:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.text.flush()
+
+    def fail(self, error: Exception) -> None:
+        """End this choice alone; its neighbours in the batch go on."""
+        self.request.error = error
+        self.finish_reason, self.stop_reason = "error", f"{type(error).__name__}: {error}"
+
+    def output(self) -> CompletionOutput:
+        has_logprobs = self.request.params.logprobs is not None
+        return CompletionOutput(
+            index=self.index,
+            text=self.text.visible,
+            token_ids=self.token_ids,
+            logprobs=list(self.logprobs) if has_logprobs else None,
+            cumulative_logprob=self.cumulative_logprob if has_logprobs else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )

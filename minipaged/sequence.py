@@ -1,0 +1,49 @@
+"""The unit of scheduling: a list of tokens, and how much of it has been computed."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A token is *known* once we have its id, and *computed* once its K/V is stored.
+
+        token_ids     The  cat  sat  on   the  mat
+        K/V stored     x    x    x    x    .    .       num_computed = 4
+
+    A step computes some of the difference. When none is left, the last token's logits give a new
+    token, which is known but not computed. So a new prompt is all difference, a decoding sequence
+    has a difference of one, a prefix hit raises `num_computed`, and a preemption resets it.
+    """
+
+    token_ids: list[int]
+    num_computed: int = 0
+
+    # Logical block -> physical block. Token i lives in block_table[i // block_size].
+    block_table: list[int] = field(default_factory=list)
+    # The prefix cache's name for each prefix of whole, computed blocks.
+    prefix_ids: list[int] = field(default_factory=list)
+
+    # How many tokens the first admission found in the prefix cache.
+    num_cached_tokens: int | None = None
+    # Logits are normally wanted for the last token alone. Prompt logprobs want earlier ones too.
+    wants_logits_from: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def first_wanted_logits(self) -> int:
+        """Tokens from here on must go through the model, even if their K/V is cached."""
+        return len(self) - 1 if self.wants_logits_from is None else self.wants_logits_from
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's share of a step: compute `token_ids[start:end]`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    def __len__(self) -> int:
+        return self.end - self.start

@@ -1,0 +1,59 @@
+"""Tokens to text, one token at a time.
+
+Decoding a token by itself is wrong in two ways. A character may span several tokens, and
+SentencePiece drops the space at the start of whatever it decodes. So each token is decoded
+together with a few before it, and the new text is the difference.
+"""
+
+from minipaged.text.tokenizer import Tokenizer
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"  # how the bytes of an unfinished character decode
+LOOK_BACK = 16  # tokens; a character has at most four
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._window = self._context(prompt)
+        self._num_shown = len(self._decode(self._window).rstrip(BROKEN))  # characters of the window
+
+    def append(self, token_id: int) -> str:
+        """The whole characters that this token adds."""
+        self._window.append(token_id)
+        text = self._decode(self._window)
+        whole = text.rstrip(BROKEN)
+        new = whole[self._num_shown :]
+        self._num_shown += len(new)
+        if len(self._window) > LOOK_BACK and whole == text:
+            self._window = self._context(self._window)
+            self._num_shown = len(self._decode(self._window))
+        return new
+
+    def flush(self) -> str:
+        """What is left when no more tokens will come: the mark of an unfinished character."""
+        return self._decode(self._window)[self._num_shown :]
+
+    def _context(self, token_ids: list[int]) -> list[int]:
+        """The shortest ending that has text, and starts at the start of a character."""
+        for count in range(1, min(len(token_ids), LOOK_BACK) + 1):
+            text = self._decode(token_ids[-count:])
+            if text and not text.startswith(BROKEN):
+                return token_ids[-count:]
+        return token_ids[:]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return decode(self._tokenizer, token_ids, self._skip_special_tokens)
+
+
+def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool) -> str:
+    # The clean-up would rewrite text that has already been shown.
+    return tokenizer.decode(
+        token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+    )
+
+
+def token_text(tokenizer: Tokenizer, token_id: int) -> str:
+    """One token as it reads inside a text: decoding it twice shows any space that was dropped."""
+    once, twice = decode(tokenizer, [token_id], False), decode(tokenizer, [token_id] * 2, False)
+    return " " + once if twice == f"{once} {once}" else once

@@ -1,0 +1,46 @@
+"""The text of one answer as it grows, cut at the first stop string."""
+
+from minipaged.sampling.params import SamplingParams
+from minipaged.text.detokenizer import Detokenizer
+from minipaged.text.tokenizer import Tokenizer
+
+
+class OutputText:
+    """`visible` only ever grows: an ending that may become a stop string is held back."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt: list[int], params: SamplingParams
+    ) -> None:
+        self.visible = ""
+        self._held = ""
+        self._stops = list(params.stop or ())
+        self._include_stop = params.include_stop_str_in_output
+        self._detokenizer = (
+            None if tokenizer is None else Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        )
+
+    def append(self, token_id: int, may_stop: bool) -> str | None:
+        """Add a token. Returns the stop string that it completes, if any."""
+        if self._detokenizer is None:
+            return None
+        text = self._held + self._detokenizer.append(token_id)
+        matches = [(text.find(stop), stop) for stop in self._stops if may_stop and stop in text]
+        if matches:
+            # The first to be completed wins, so the result does not depend on token boundaries.
+            start, stop = min(matches, key=lambda match: (match[0] + len(match[1]), match[0]))
+            self.visible += text[:start] + (stop if self._include_stop else "")
+            self._held, self._detokenizer = "", None
+            return stop
+        safe = next(i for i in range(len(text) + 1) if i == len(text) or self._may_begin(text[i:]))
+        self.visible += text[:safe]
+        self._held = text[safe:]
+        return None
+
+    def flush(self) -> None:
+        """No more tokens will come, so what was held back is ordinary text."""
+        if self._detokenizer is not None:
+            self.visible += self._held + self._detokenizer.flush()
+            self._held, self._detokenizer = "", None
+
+    def _may_begin(self, ending: str) -> bool:
+        return any(stop.startswith(ending) and stop != ending for stop in self._stops)

@@ -1,0 +1,36 @@
+"""Which tokenizer a model gets."""
+
+from typing import Any, Protocol
+
+from minipaged.source import Source, explain_failure
+
+
+class Tokenizer(Protocol):
+    """The part of a Transformers tokenizer that the engine uses."""
+
+    chat_template: Any
+
+    def __len__(self) -> int: ...
+    def encode(self, text: str, **options: Any) -> list[int]: ...
+    def decode(self, token_ids: list[int], **options: Any) -> str: ...
+    def apply_chat_template(self, conversation: Any, **options: Any) -> Any: ...
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    from minipaged.text.sentencepiece import SentencePieceTokenizer, find_bare_model
+
+    with explain_failure(f"Cannot load the tokenizer of {source.name!r}"):
+        if model_file := find_bare_model(source):
+            return SentencePieceTokenizer.from_pretrained(
+                source.name, revision=source.revision, vocab_file=str(model_file)
+            )
+        tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
+    # Given no tokenizer files, Transformers builds an empty tokenizer rather than failing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError(
+            f"{source.name!r} has no tokenizer files. Pass tokenizer=..., or "
+            "skip_tokenizer_init=True to work with token ids."
+        )
+    return tokenizer

@@ -1,0 +1,117 @@
+"""The door. A request that passes here always finishes, so nothing behind it checks again."""
+
+import dataclasses
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from minipaged import checks
+from minipaged.request import Request
+from minipaged.sampling.params import SamplingParams
+from minipaged.text.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
+
+
+class Validator:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        max_model_len: int,
+        pool_slots: int,
+        end_token_ids: frozenset[int],
+        default_params: SamplingParams,
+        seed: int | None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self.pool_slots = pool_slots
+        self.end_token_ids = end_token_ids
+        self.default_params = default_params
+        self._seeds = random.Random(seed)
+
+    def make_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None
+    ) -> Request:
+        params = self._check_params(self.default_params if params is None else params)
+        text, token_ids = self._read_prompt(prompt)
+        max_length = self._check_fit(len(token_ids))
+        if params.max_tokens is not None:
+            max_length = min(max_length, len(token_ids) + params.max_tokens)
+        model_end_tokens = frozenset() if params.ignore_eos else self.end_token_ids
+        return Request(
+            request_id,
+            text,
+            token_ids,
+            params,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            max_length=max_length,
+            end_token_ids=model_end_tokens.union(params.stop_token_ids or ()),
+            tokenizer=self.tokenizer,
+        )
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set.")
+        return self.tokenizer
+
+    def _check_params(self, params: SamplingParams) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            checks.reject("sampling_params", "a SamplingParams", params)
+        # Our own copy, checked again: the caller may have changed the object, or may yet.
+        params = dataclasses.replace(params)
+        self._check_token_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_token_ids("logit_bias", params.logit_bias or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            checks.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
+        if params.stop:
+            self.require_tokenizer("A stop string")
+        return params
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        known = {"prompt", "prompt_token_ids"}
+        if not isinstance(fields, Mapping) or not fields or not known.issuperset(fields):
+            checks.reject("A prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if token_ids is None:
+            token_ids = self.encode(text, add_special_tokens=True)
+        elif hasattr(token_ids, "tolist"):  # a tensor or an array
+            token_ids = token_ids.tolist()
+        if not isinstance(token_ids, list | tuple | range):
+            checks.reject("prompt_token_ids", "a list of integers", token_ids)
+        if not token_ids:
+            raise ValueError("The prompt is empty: it needs at least one token.")
+        return text, self._check_token_ids("the prompt", token_ids)
+
+    def encode(self, text: Any, add_special_tokens: bool) -> list[int]:
+        if not isinstance(text, str):
+            checks.reject("A prompt's text", "a string", text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        tokenizer = self.require_tokenizer("A text prompt")
+        if not text:  # some tokenizers would turn it into a lone start token
+            return []
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _check_token_ids(self, where: str, token_ids: Iterable[Any]) -> list[int]:
+        name, last = f"A token id in {where}", self.vocab_size - 1
+        return [checks.integer(name, token_id, 0, last) for token_id in token_ids]
+
+    def _check_fit(self, prompt_length: int) -> int:
+        """The length at which a sequence must end, since it could not grow even if it ran alone."""
+        limits = [
+            (self.max_model_len, "max_model_len", "Shorten it"),
+            (self.pool_slots, "the KV pool", "Shorten it, or enlarge the pool (num_blocks)"),
+        ]
+        for limit, name, advice in limits:
+            if prompt_length >= limit:
+                raise ValueError(
+                    f"The prompt has {prompt_length} tokens, but {name} allows {limit} for the "
+                    f"prompt and at least one new token. {advice}."
+                )
+        return min(self.max_model_len, self.pool_slots)
