@@ -81,7 +81,9 @@ def choose_tokenizer(config: EngineConfig, pretrained: Pretrained) -> Tokenizer 
     if tokenizer is None and not origin.name_or_path:
         raise ValueError("This model has no name: pass tokenizer=... or skip_tokenizer_init=True.")
     if tokenizer is None:
-        return load_tokenizer(Source(origin.name_or_path, config.revision, config.trust_remote_code))
+        return load_tokenizer(
+            Source(origin.name_or_path, config.revision, config.trust_remote_code)
+        )
     if isinstance(tokenizer, str | os.PathLike):
         return load_tokenizer(Source(tokenizer, None, config.trust_remote_code))
     if not hasattr(tokenizer, "apply_chat_template"):

@@ -14,7 +14,7 @@ from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.outputs import RequestOutput
 from minipaged.request import Request
 from minipaged.sampling.params import SamplingParams
-from minipaged.text.chat import Conversation, render_chat
+from minipaged.text.chat import Conversation, chat_prompt
 from minipaged.validator import Prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -76,7 +76,8 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         conversations = cast(list[Conversation], messages if is_many else [messages])
-        prompts = [self._chat_prompt(conversation, options) for conversation in conversations]
+        tokenizer = self.engine.validator.require_tokenizer("chat")
+        prompts = [chat_prompt(tokenizer, each, **options) for each in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -87,10 +88,9 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[str, None, None]:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
-        self.engine.validator.require_tokenizer("stream")
+        tokenizer = self.engine.validator.require_tokenizer("stream")
         if isinstance(prompt, list):
-            options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
-            prompt = self._chat_prompt(prompt, options)
+            prompt = chat_prompt(tokenizer, prompt, **(chat_template_kwargs or {}))
         (request,) = self._make_requests([prompt], sampling_params)
         return self._pieces(request)  # a generator of its own, so that bad input fails at this call
 
@@ -113,11 +113,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _chat_prompt(self, conversation: Conversation, options: dict[str, Any]) -> Prompt:
-        validator = self.engine.validator
-        text = render_chat(validator.require_tokenizer("chat"), conversation, **options)
-        return {"prompt": text, "prompt_token_ids": validator.encode(text, add_special_tokens=False)}
 
     def _make_requests(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
         """Check them all before any is queued."""

@@ -8,7 +8,7 @@ from typing import Any
 from minipaged import checks
 from minipaged.request import Request
 from minipaged.sampling.params import SamplingParams
-from minipaged.text.tokenizer import Tokenizer
+from minipaged.text.tokenizer import Tokenizer, encode
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
 
@@ -77,7 +77,7 @@ class Validator:
             checks.reject("A prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if token_ids is None:
-            token_ids = self.encode(text, add_special_tokens=True)
+            token_ids = encode(self.require_tokenizer("A text prompt"), text)
         elif hasattr(token_ids, "tolist"):  # a tensor or an array
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, list | tuple | range):
@@ -85,18 +85,6 @@ class Validator:
         if not token_ids:
             raise ValueError("The prompt is empty: it needs at least one token.")
         return text, self._check_token_ids("the prompt", token_ids)
-
-    def encode(self, text: Any, add_special_tokens: bool) -> list[int]:
-        if not isinstance(text, str):
-            checks.reject("A prompt's text", "a string", text)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        tokenizer = self.require_tokenizer("A text prompt")
-        if not text:  # some tokenizers would turn it into a lone start token
-            return []
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _check_token_ids(self, where: str, token_ids: Iterable[Any]) -> list[int]:
         name, last = f"A token id in {where}", self.vocab_size - 1

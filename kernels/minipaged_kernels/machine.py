@@ -2,6 +2,9 @@
 
 import math
 import os
+import platform
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +45,23 @@ def available_memory() -> int:
             )
             limits.append(int(limit[0]) - int(used[0]) + cached)
     return max(0, min(limits))
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    # On Linux, getrusage would count the parent's peak from before this process began.
+    if peak := re.search(r"VmHWM:\s*(\d+) kB", _read(Path("/proc/self/status"))):
+        return int(peak[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
+
+
+def processor_name() -> str:
+    name = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    return name[1] if name else platform.processor() or platform.machine()
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -6,22 +6,25 @@ from typing import Any
 import jinja2
 
 from minipaged import checks
-from minipaged.text.tokenizer import Tokenizer
+from minipaged.text.tokenizer import Tokenizer, encode
 
 Conversation = list[dict[str, Any]]
 
 
-def render_chat(tokenizer: Tokenizer, messages: Conversation, **template_options: Any) -> str:
-    """The text already holds the special tokens: encode it without adding more."""
+def chat_prompt(tokenizer: Tokenizer, messages: Conversation, **options: Any) -> dict[str, Any]:
+    """`options` go to `apply_chat_template`."""
     if not isinstance(messages, list | tuple) or not messages:
         checks.reject("A conversation", "a non-empty list of messages", messages)
-    if not (template_options.get("chat_template") or tokenizer.chat_template):
+    if not (options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("This model has no chat template. Use generate, or pass chat_template.")
     conversation = [_with_plain_content(message) for message in messages]
+    options = {"add_generation_prompt": True, **options, "tokenize": False}
     try:
-        return tokenizer.apply_chat_template(conversation, **template_options | {"tokenize": False})
+        text = tokenizer.apply_chat_template(conversation, **options)
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"The chat template refused this conversation: {error}") from error
+    # The template has written any start token already.
+    return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
 
 
 def _with_plain_content(message: Any) -> dict[str, Any]:

@@ -16,7 +16,9 @@ class OutputText:
         self._stops = list(params.stop or ())
         self._include_stop = params.include_stop_str_in_output
         self._detokenizer = (
-            None if tokenizer is None else Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+            None
+            if tokenizer is None
+            else Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         )
 
     def append(self, token_id: int, may_stop: bool) -> str | None:

@@ -1,7 +1,8 @@
-"""Which tokenizer a model gets."""
+"""Which tokenizer a model gets, and how a prompt is encoded."""
 
 from typing import Any, Protocol
 
+from minipaged import checks
 from minipaged.source import Source, explain_failure
 
 
@@ -14,6 +15,18 @@ class Tokenizer(Protocol):
     def encode(self, text: str, **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], **options: Any) -> str: ...
     def apply_chat_template(self, conversation: Any, **options: Any) -> Any: ...
+
+
+def encode(tokenizer: Tokenizer, text: Any, add_special_tokens: bool = True) -> list[int]:
+    if not isinstance(text, str):
+        checks.reject("A prompt's text", "a string", text)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
+    if not text:  # some tokenizers would turn it into a lone start token
+        return []
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

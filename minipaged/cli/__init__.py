@@ -1,0 +1,29 @@
+"""The `minipaged` command. Commands import torch only when they run, so `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from minipaged.cli import bench, demo, generate, verify
+from minipaged.cli.console import prepare_console
+
+app = typer.Typer(
+    help="A compact LLM serving engine built on PagedAttention.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, generate.generate, generate.chat, verify.verify, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    prepare_console()
+    try:
+        app(prog_name="minipaged")
+    except (ValueError, OSError, MemoryError) as error:
+        if os.environ.get("MINIPAGED_TRACEBACK"):
+            raise
+        print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,97 @@
+"""`minipaged bench`."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from minipaged import checks
+from minipaged.bench.workloads import WORKLOADS
+from minipaged.cli.options import ENGINE, Model, flag_group
+from minipaged.config import DEFAULT_MODEL, EngineConfig
+
+if TYPE_CHECKING:
+    from minipaged.bench.measure import Result
+
+PEERS = ["hf", "hf-padded", "hf-continuous"]
+
+
+@flag_group("engine", {name: flag for name, flag in ENGINE.items() if name != "tokenizer"})
+def bench(
+    model: Model = DEFAULT_MODEL,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{', '.join(WORKLOADS)}. May be repeated. Default: all."),
+    ] = None,
+    against: Annotated[
+        bool, typer.Option("--against", help="Also run every peer. They are slow.")
+    ] = False,
+    peer: Annotated[
+        list[str] | None, typer.Option(help=f"Run this peer: {', '.join(PEERS)}. May be repeated.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each; the median counts.")] = 1,
+    seed: Annotated[int, typer.Option(help="Chooses the prompts and lengths.")] = 0,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")
+    ] = None,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """Measure output tokens per second and peak memory."""
+    for name in workload or ():
+        checks.one_of("--workload", name, WORKLOADS)
+    for name in peer or ():
+        checks.one_of("--peer", name, PEERS)
+    if json_path:
+        json_path.open("a").close()  # find out now, not after an hour, that it cannot be written
+    config = EngineConfig.from_options(engine)
+    systems = ["minipaged", *dict.fromkeys(peer or (PEERS if against else []))]
+
+    from minipaged.assembly import choose_max_model_len
+    from minipaged.bench.measure import compare, environment
+    from minipaged.models.loading import Pretrained
+
+    pretrained = Pretrained.open(model, config.revision, config.trust_remote_code)
+    context = choose_max_model_len(config, pretrained)
+    report = {"model": model, "options": engine, "seed": seed, **environment(), "workloads": {}}
+    for name in dict.fromkeys(workload or WORKLOADS):
+        jobs = WORKLOADS[name].jobs(pretrained.config.vocab_size, seed)
+        if (longest := max(len(job.prompt) + job.output_length for job in jobs)) > context:
+            problem = f"{name} needs a context of {longest:,} tokens; this model has {context:,}."
+            if workload:
+                raise ValueError(problem)
+            print(f"Skipped: {problem}")
+            continue
+        results = compare(systems, model, engine, jobs, repeats, on_run=_announce)
+        Console().print(_table(name, results))
+        report["workloads"][name] = [dataclasses.asdict(result) for result in results]
+        if json_path:  # after each workload, so that an interruption loses little
+            json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _announce(system: str) -> None:
+    print(f"Running {system}...", file=sys.stderr, flush=True)
+
+
+def _table(workload: str, results: list["Result"]) -> Table:
+    ours = results[0]
+    table = Table(
+        "System",
+        title=f"{workload}: {ours.prompt_tokens:,} tokens in, {ours.output_tokens:,} out",
+    )
+    for heading in ("Tokens/s", "Ours / theirs", "Peak memory", "Equal to HF"):
+        table.add_column(heading, justify="right")
+    for result in results:
+        table.add_row(
+            result.system,
+            f"{result.tokens_per_second:.1f}",
+            "" if result is ours else f"{ours.tokens_per_second / result.tokens_per_second:.1f}x",
+            f"{result.peak_memory_bytes / 1e9:.2f} GB",
+            "" if result.equal_to_hf is None else f"{result.equal_to_hf} of {result.requests}",
+        )
+    return table

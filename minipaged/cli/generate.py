@@ -1,0 +1,101 @@
+"""`minipaged generate` and `minipaged chat`."""
+
+import dataclasses
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from minipaged.cli.console import printable
+from minipaged.cli.options import Model, engine_flags, sampling_flags
+from minipaged.config import DEFAULT_MODEL
+from minipaged.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from minipaged.llm import LLM
+
+MaxTokens = Annotated[int, typer.Option(help="The most new tokens in an answer.")]
+
+
+@engine_flags
+@sampling_flags
+def generate(
+    prompts: Annotated[list[str], typer.Argument(help="One prompt, or several to run together.")],
+    model: Model = DEFAULT_MODEL,
+    max_tokens: MaxTokens = 128,
+    *,
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Continue a text."""
+    llm, params = _load(model, engine, sampling | {"max_tokens": max_tokens})
+    if len(prompts) == 1:
+        pieces = llm.stream(prompts[0], params)
+        print(printable(prompts[0]), end="")
+        _show(pieces)
+    else:
+        results = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
+        print("\n\n".join(printable(f"{r.prompt}{r.outputs[0].text}") for r in results))
+
+
+@engine_flags
+@sampling_flags
+def chat(
+    model: Model = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    max_tokens: MaxTokens = 512,
+    *,
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Talk to a chat model."""
+    llm, params = _load(model, engine, sampling | {"max_tokens": max_tokens})
+    if not llm.get_tokenizer().chat_template:
+        raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")
+    print("/clear starts again, /exit leaves, Ctrl-C cuts an answer short.", file=sys.stderr)
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    while (line := _ask()) != "/exit":
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                answer = _show(llm.stream(asked, params))
+                history = [*asked, {"role": "assistant", "content": answer}]
+            except KeyboardInterrupt:
+                print("\n(interrupted; this turn is forgotten)")
+            except ValueError as error:  # too long, most likely: the conversation so far is kept
+                print(f"error: {error} Or start again with /clear.", file=sys.stderr)
+
+
+def _load(
+    model: str, engine: dict[str, Any], sampling: dict[str, Any]
+) -> tuple["LLM", SamplingParams]:
+    SamplingParams(**sampling)  # a bad flag should not cost a model load
+    from minipaged.llm import LLM
+
+    llm = LLM(model, **engine)
+    defaults = llm.get_default_sampling_params()
+    if defaults.temperature == 0 and sampling.keys() & {"top_k", "top_p", "min_p", "seed"}:
+        defaults.temperature = 1.0  # these flags ask for sampling
+    return llm, dataclasses.replace(defaults, **sampling)
+
+
+def _ask() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/exit"
+
+
+def _show(pieces: Generator[str, None, None]) -> str:
+    text = ""
+    with closing(pieces):
+        for piece in pieces:
+            print(printable(piece), end="", flush=True)
+            text += piece
+    print()
+    return text

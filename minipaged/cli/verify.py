@@ -1,0 +1,85 @@
+"""`minipaged verify`: the first promise, checked on the user's own model."""
+
+import gc
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from minipaged.cli.options import ENGINE, flag_group
+from minipaged.config import DEFAULT_MODEL
+from minipaged.outputs import RequestOutput
+from minipaged.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from minipaged.llm import LLM
+
+PROMPTS = [
+    "The capital of France is",
+    "Virtual memory lets an operating system give every process its own address space. It works by",
+    "def fibonacci(n):",
+    "夏目漱石の代表作は",
+]
+
+# The promise is made for float32 alone.
+float32_engine_flags = flag_group("engine", {k: v for k, v in ENGINE.items() if k != "dtype"})
+
+
+@float32_engine_flags
+def verify(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    prompt: Annotated[list[str] | None, typer.Option(help="Your own; may be repeated.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="New tokens to compare for each prompt.")] = 32,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """Check that a model gives Hugging Face's greedy tokens. Exits with 1 if it does not."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    from minipaged.llm import LLM
+
+    llm = LLM(model, dtype="float32", **engine)
+    results = llm.generate(prompt or PROMPTS, params, use_tqdm=False)
+    check_parity(llm, results, model, engine.get("revision"), list_matches=True)
+
+
+def check_parity(
+    llm: "LLM", results: list[RequestOutput], model: str, revision: str | None, list_matches: bool
+) -> None:
+    """Print the verdict. Closes `llm` first, so that the two models are never in memory at once."""
+    import transformers
+
+    from minipaged.parity import first_difference, load_reference, reference_greedy
+    from minipaged.text.detokenizer import token_text
+
+    def describe(token_id: int | None) -> str:
+        if token_id is None:
+            return "nothing"
+        return f"{token_text(llm.get_tokenizer(), token_id)!r} (id {token_id})"
+
+    llm.close()
+    gc.collect()
+    transformers.logging.disable_progress_bar()
+    reference = load_reference(model, revision=revision)
+    ties = failures = 0
+    for result in results:
+        (ours,) = result.outputs
+        # After an end token, allow one more: Hugging Face must stop there by itself.
+        limit = len(ours.token_ids) + (ours.finish_reason == "stop")
+        theirs = reference_greedy(reference, result.prompt_token_ids, limit)
+        difference = first_difference(ours.token_ids, theirs)
+        label = repr((result.prompt or "")[:50])
+        if difference is None:
+            if list_matches:
+                print(f"same       {label}: {len(ours.token_ids)} tokens")
+            continue
+        ties += difference.is_tie
+        failures += not difference.is_tie
+        print(
+            f"{'tie      ' if difference.is_tie else 'DIFFERENT'}  {label}: new token "
+            f"{difference.index + 1} is {describe(difference.ours)} here and "
+            f"{describe(difference.theirs)} in Hugging Face; logit gap {difference.gap:.2e}"
+        )
+    same = len(results) - ties - failures
+    note = f", and {ties} parted at a tie" if ties else ""
+    print(f"Parity: {same} of {len(results)} answers equal Hugging Face's, token for token{note}.")
+    if failures:
+        raise typer.Exit(1)

@@ -1,0 +1,67 @@
+"""Hugging Face's greedy decoding, and the comparison of our tokens with it."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+TIE = 1e-4  # float32 sums in another order can swap two logits this close
+
+
+@dataclass(frozen=True)
+class Greedy:
+    token_ids: list[int]
+    logits: Tensor  # [tokens, vocabulary]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first place where two outputs part. A token is None if that output had ended."""
+
+    index: int
+    ours: int | None
+    theirs: int | None
+    gap: float  # how far below Hugging Face's best logit our token lies
+
+    @property
+    def is_tie(self) -> bool:
+        return self.gap <= TIE
+
+
+def load_reference(model: str, **options: Any) -> Any:
+    # Without the dtype, Transformers computes in whatever the checkpoint is stored in.
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options).eval()
+
+
+def reference_greedy(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Greedy:
+    """`generate(do_sample=False)` on one prompt, with the end tokens and `options` alone."""
+    shipped = model.generation_config
+    # Otherwise a checkpoint's repetition_penalty applies even to greedy decoding.
+    model.generation_config = GenerationConfig(eos_token_id=shipped.eos_token_id, pad_token_id=0)
+    input_ids = torch.tensor([prompt], device=model.device)
+    try:
+        result = model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+    finally:
+        model.generation_config = shipped
+    return Greedy(result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits))
+
+
+def first_difference(token_ids: list[int], reference: Greedy) -> Difference | None:
+    for index, (ours, theirs) in enumerate(itertools.zip_longest(token_ids, reference.token_ids)):
+        if ours is None or theirs is None:
+            return Difference(index, ours, theirs, float("inf"))
+        if ours != theirs:
+            logits = reference.logits[index]
+            return Difference(index, ours, theirs, float(logits[theirs] - logits[ours]))
+    return None
