@@ -20,7 +20,7 @@ from minipaged.sequence import Chunk, Sequence
 from minipaged.source import Source
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 from minipaged.validator import Validator
-from minipaged_kernels import Backend, Draws
+from minipaged_kernels import Backend, Draw
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.reference import ReferenceBackend
 
@@ -125,8 +125,7 @@ def choose_num_blocks(config: EngineConfig, model: Model, max_model_len: int) ->
 def warm_up(runner: Runner) -> None:
     """Run one token, so that kernels compile now rather than during the first request."""
     hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
-    logits = runner.logits(hidden)
-    runner.backend.sample(logits, Draws(*logits.new_ones(5, 1)))
+    runner.backend.sample(runner.logits(hidden), [Draw(1, 1, 1, 0, 0)])
 
 
 def default_params(generation_config: Any) -> SamplingParams:

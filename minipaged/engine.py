@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from minipaged import checks
 from minipaged.interrupts import uninterrupted
@@ -16,6 +15,7 @@ from minipaged.sampling.sampler import Sample, sample
 from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
 from minipaged.validator import Prompt, Validator
+from minipaged_kernels import Array
 
 
 class Engine:
@@ -61,7 +61,7 @@ class Engine:
         with uninterrupted():
             return self._update(chunks, samples)
 
-    def _sample(self, chunks: list[Chunk], hidden: Tensor) -> dict[Choice, Sample | Exception]:
+    def _sample(self, chunks: list[Chunk], hidden: Array) -> dict[Choice, Sample | Exception]:
         choices, rows = [], []
         end = 0
         for chunk in chunks:
@@ -76,9 +76,7 @@ class Engine:
                 rows.append(end - 1)
         if not choices:
             return {}
-        if len(rows) < len(hidden):
-            hidden = hidden[rows]
-        return sample(choices, self.runner.logits(hidden), self.runner.backend)
+        return sample(choices, self.runner.logits(hidden[rows]), self.runner.backend)
 
     def _update(
         self, chunks: list[Chunk], samples: dict[Choice, Sample | Exception]

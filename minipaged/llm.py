@@ -119,7 +119,9 @@ class LLM:
         prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
         if not isinstance(prompts, Sequence) or not prompts:
             checks.reject("prompts", "a prompt or a non-empty list of prompts", prompts)
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        each: Sequence[Any] = (
+            params if isinstance(params, list | tuple) else [params] * len(prompts)
+        )
         if len(each) != len(prompts):
             raise ValueError(f"Got {len(prompts)} prompts but {len(each)} SamplingParams.")
         requests = []

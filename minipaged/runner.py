@@ -6,7 +6,7 @@ from torch import Tensor
 
 from minipaged.models.base import Model
 from minipaged.sequence import Chunk
-from minipaged_kernels import Batch
+from minipaged_kernels import Array, Backend, Batch
 
 
 class Runner:
@@ -23,14 +23,14 @@ class Runner:
             for _ in range(shape.layers)
         ]
 
-    def run(self, chunks: list[Chunk]) -> Tensor:
+    def run(self, chunks: list[Chunk]) -> Array:
         """Store the chunks' K/V, and return their hidden states end to end: [tokens, hidden]."""
-        batch = flatten(chunks, self.block_size, self.backend.device)
+        batch = flatten(chunks, self.block_size, self.backend)
         return self.model.forward(batch, self.caches)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Array) -> Tensor:
         """[rows, vocabulary]. The head is the largest matrix: pass only the rows that need it."""
-        return self.model.head(hidden).float()
+        return torch.as_tensor(self.model.head(hidden)).float()
 
     def close(self) -> None:
         """Give back the weights and the pool."""
@@ -38,7 +38,7 @@ class Runner:
         self.caches.clear()
 
 
-def flatten(chunks: list[Chunk], block_size: int, device: torch.device) -> Batch:
+def flatten(chunks: list[Chunk], block_size: int, backend: Backend) -> Batch:
     """With 4-token blocks, a decode at position 5 and a new 3-token prompt give:
 
     block_tables  [[7, 2], [4, _]]
@@ -63,4 +63,4 @@ def flatten(chunks: list[Chunk], block_size: int, device: torch.device) -> Batch
         query_starts.append(len(token_ids))
     context_lens = [chunk.end for chunk in chunks]
     columns = (token_ids, positions, slots, query_starts, context_lens, tables)
-    return Batch(*(torch.from_numpy(np.asarray(c, np.int64)).to(device) for c in columns))
+    return Batch(*(backend.array(np.asarray(column, np.int64)) for column in columns))

@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy import ndarray
 from torch import Tensor
+
+# What a back end computes on: a tensor, or on the CPU path a NumPy array, where converting at
+# every operation would take a sixth of a decode step. Models only pass these along.
+# `Backend.array` makes one, and `torch.as_tensor` views one, without a copy.
+Array = Any
 
 
 @dataclass(frozen=True)
@@ -16,29 +22,29 @@ class Batch:
     `context_lens[s]` tokens; the K/V of the earlier ones is already in the cache. All int64.
     """
 
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens] each token's index in its own sequence
-    slots: Tensor  # [tokens] where its K/V goes: block * block_size + offset in the block
-    query_starts: Tensor  # [sequences + 1]
-    context_lens: Tensor  # [sequences]
-    block_tables: Tensor  # [sequences, most blocks] logical block -> physical block
+    token_ids: Array  # [tokens]
+    positions: Array  # [tokens] each token's index in its own sequence
+    slots: Array  # [tokens] where its K/V goes: block * block_size + offset in the block
+    query_starts: Array  # [sequences + 1]
+    context_lens: Array  # [sequences]
+    block_tables: Array  # [sequences, most blocks] logical block -> physical block
 
 
 class KVCache(NamedTuple):
     """One layer's keys and values. Axis 0 is the block; the back end chooses the other axes."""
 
-    keys: Tensor
-    values: Tensor
+    keys: Array
+    values: Array
 
 
-class Draws(NamedTuple):
-    """How to draw one token from each row of logits. Each is [rows], float32."""
+class Draw(NamedTuple):
+    """How to draw one token from one row of logits."""
 
-    temperature: Tensor  # 0 takes the best token
-    top_k: Tensor  # the vocabulary's size for no limit
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor  # the random number, in [0, 1)
+    temperature: float  # 0 takes the best token
+    top_k: int  # the vocabulary's size for no limit
+    top_p: float
+    min_p: float
+    uniform: float  # the random number, in [0, 1)
 
 
 class Activation(IntEnum):
@@ -51,10 +57,10 @@ class Activation(IntEnum):
 class Linear(Protocol):
     """A weight matrix [outputs, inputs] and its bias, stored as the back end likes."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Array) -> Array:
         """[tokens, inputs] -> [tokens, outputs]."""
 
-    def lookup(self, ids: Tensor) -> Tensor:
+    def lookup(self, ids: Array) -> Array:
         """Rows of the matrix, [ids, inputs]: so a tied embedding and head are stored once."""
 
 
@@ -62,6 +68,9 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations, norm weights and the cache
+
+    def array(self, data: Tensor | ndarray) -> Array:
+        """The same numbers, of the same dtype, where and as this back end wants them."""
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Copy a checkpoint's matrix [outputs, inputs] into this back end's form."""
@@ -71,38 +80,38 @@ class Backend(Protocol):
     ) -> KVCache:
         """One layer's cache. It is not cleared: a slot never written may hold NaN."""
 
-    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_rms_norm(self, residual: Array, x: Array, weight: Array, eps: float) -> Array:
         """Add `x` into `residual` in place, and return the normalised sum. [tokens, hidden]."""
 
     def add_layer_norm(
-        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
-    ) -> Tensor:
+        self, residual: Array, x: Array, weight: Array, bias: Array, eps: float
+    ) -> Array:
         """As `add_rms_norm`, but with the mean subtracted and a bias added."""
 
-    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+    def norm_heads(self, qkv: Array, weight: Array, eps: float) -> None:
         """RMS-normalise the query and key heads in place. `weight` is [those heads, head_size]."""
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    def activate(self, x: Array, activation: Activation, gated: bool) -> Array:
         """`activation(x)`, or if gated `activation(left half of x) * right half`."""
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rotation(self, positions: Array, frequencies: Array, scale: float) -> Array:
         """RoPE's cosines, then its sines: [tokens, head_size], always float32."""
 
     def write_cache(
-        self, qkv: Tensor, cache: KVCache, batch: Batch, rotation: Tensor | None = None
-    ) -> Tensor:
+        self, qkv: Array, cache: KVCache, batch: Batch, rotation: Array | None = None
+    ) -> Array:
         """Rotate queries and keys, store keys and values in their slots, return the queries.
 
         [tokens, (heads + 2 * kv_heads) * head_size] -> [tokens, heads, head_size].
         """
 
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
-    ) -> Tensor:
+        self, queries: Array, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Array:
         """Causal attention through the block tables, over at most the last `window` keys.
 
         [tokens, heads, head_size] -> [tokens, heads * head_size].
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         """One token for each row of float32 logits; -1 for a row with NaN, or with only -inf."""

@@ -4,9 +4,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.interface import Activation, Batch, Draws, KVCache, Linear
+from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
 
 
 class DenseLinear:
@@ -28,6 +29,9 @@ class ReferenceBackend:
         self.device = device
         self.dtype = dtype
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
+
+    def array(self, data: Tensor | ndarray) -> Tensor:
+        return torch.as_tensor(data, device=self.device)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
@@ -113,9 +117,9 @@ class ReferenceBackend:
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1))
         return torch.cat(outputs).to(self.dtype)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         best, best_token = logits.max(-1)
-        temperature, top_k, top_p, min_p, uniform = (column[:, None] for column in draws)
+        temperature, top_k, top_p, min_p, uniform = logits.new_tensor(draws).split(1, dim=1)
         weights = ((logits - best[:, None]) / temperature).exp()  # the best token weighs 1
 
         # Each filter sets a floor under the logits, in Transformers' order. Ties stay together.
@@ -129,8 +133,8 @@ class ReferenceBackend:
         # Lay the weights end to end, and see on which one the random point falls.
         ends = weights.double().cumsum(-1)
         drawn = (ends <= uniform * ends[:, -1:]).sum(-1)
-        tokens = torch.where((draws.temperature == 0) | best.isinf(), best_token, drawn)
-        return torch.where(best > -torch.inf, tokens, -1)
+        tokens = torch.where((temperature[:, 0] == 0) | best.isinf(), best_token, drawn)
+        return torch.where(best > -torch.inf, tokens, -1).tolist()
 
 
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:

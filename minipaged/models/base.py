@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from minipaged import checks
-from minipaged_kernels import Activation, Backend, Batch, KVCache, Linear
+from minipaged_kernels import Activation, Array, Backend, Batch, KVCache, Linear
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -49,7 +48,7 @@ class Model(Protocol):
     backend: Backend
     head: Linear  # hidden states -> logits
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         """Store the batch's K/V in each layer's cache. Returns hidden states [tokens, hidden]."""
 
 

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from minipaged.models.base import ModelShape, read_activation
 from minipaged.models.weights import Weights
-from minipaged_kernels import Batch, KVCache
+from minipaged_kernels import Array, Batch, KVCache
 
 
 class GPT2:
@@ -19,7 +17,7 @@ class GPT2:
         self.layers = [GPT2Layer(config, shape, weights, index) for index in range(shape.layers)]
         self.norm = weights.layer_norm("ln_f", shape.hidden_size)
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         # `x` is what the last block wants to add to the residual stream. The next norm adds it.
         residual = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
         x = self.positions.lookup(batch.positions)
@@ -46,7 +44,7 @@ class GPT2Layer:
         self.up = layer.conv1d("mlp.c_fc", inner, hidden)
         self.down = layer.conv1d("mlp.c_proj", hidden, inner)
 
-    def forward(self, residual: Tensor, x: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+    def forward(self, residual: Array, x: Array, cache: KVCache, batch: Batch) -> Array:
         ops = self.backend
         qkv = self.qkv(ops.add_layer_norm(residual, x, *self.attention_norm, self.eps))
         queries = ops.write_cache(qkv, cache, batch)

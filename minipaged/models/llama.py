@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from minipaged import checks
 from minipaged.models.base import ModelShape, read_activation
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.weights import Weights
-from minipaged_kernels import Batch, KVCache
+from minipaged_kernels import Array, Batch, KVCache
 
 
 class Llama:
@@ -18,15 +15,15 @@ class Llama:
         self.backend = weights.backend
         self.eps = float(config.rms_norm_eps)
         frequencies, self.rope_scale = rope_frequencies(config, shape.head_size)
-        self.frequencies = frequencies.to(self.backend.device)
+        self.frequencies = self.backend.array(frequencies)
         self.embedding, self.head = weights.embedding_and_head("embed_tokens", config)
         self.layers = [LlamaLayer(config, shape, weights, index) for index in range(shape.layers)]
         self.norm = weights.vector("norm.weight", shape.hidden_size)
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         # `x` is what the last block wants to add to the residual stream. The next norm adds it.
-        x = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
-        residual = x.new_zeros(x.shape)
+        residual = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
+        x = 0 * residual
         rotation = self.backend.rotation(batch.positions, self.frequencies, self.rope_scale)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.forward(residual, x, rotation, cache, batch)
@@ -59,13 +56,12 @@ class LlamaLayer:
         self.down = mlp.linear({"down_proj": hidden}, inner, mlp_bias)
         self.qk_norm = None
         if family == "qwen3":
-            q_norm = attention.vector("q_norm.weight", shape.head_size)
-            k_norm = attention.vector("k_norm.weight", shape.head_size)
-            self.qk_norm = torch.stack([q_norm] * shape.heads + [k_norm] * shape.kv_heads)
+            heads = {"q_norm.weight": shape.heads, "k_norm.weight": shape.kv_heads}
+            self.qk_norm = attention.repeated_vectors(heads, shape.head_size)
 
     def forward(
-        self, residual: Tensor, x: Tensor, rotation: Tensor, cache: KVCache, batch: Batch
-    ) -> Tensor:
+        self, residual: Array, x: Array, rotation: Array, cache: KVCache, batch: Batch
+    ) -> Array:
         ops = self.backend
         qkv = self.qkv(ops.add_rms_norm(residual, x, self.attention_norm, self.eps))
         if self.qk_norm is not None:

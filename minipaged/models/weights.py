@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minipaged.models.checkpoint import Checkpoint
-from minipaged_kernels import Backend, Linear
+from minipaged_kernels import Array, Backend, Linear
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,15 @@ class Weights:
     def under(self, prefix: str) -> "Weights":
         return replace(self, prefix=self.prefix + prefix)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._take(name, size).to(self.backend.device, self.backend.dtype, copy=True)
+    def vector(self, name: str, size: int) -> Array:
+        return self.repeated_vectors({name: 1}, size)[0]
 
-    def layer_norm(self, name: str, size: int) -> tuple[Tensor, Tensor]:
+    def repeated_vectors(self, counts: dict[str, int], size: int) -> Array:
+        """[sum of counts, size]: each named vector, that many times."""
+        rows = [self._take(name, size).expand(count, size) for name, count in counts.items()]
+        return self.backend.array(torch.cat(rows).to(self.backend.device, self.backend.dtype))
+
+    def layer_norm(self, name: str, size: int) -> tuple[Array, Array]:
         return self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
 
     def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
@@ -54,9 +59,7 @@ class Weights:
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
         tensor = self.checkpoint.take(name)
         if tensor.shape != shape:
-            raise ValueError(
-                f"Tensor {name!r} has shape {list(tensor.shape)}, but the config says {list(shape)}."
-            )
+            raise ValueError(f"Tensor {name!r} is {tuple(tensor.shape)}; the config says {shape}.")
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")
         return tensor

@@ -9,6 +9,7 @@ from minipaged.request import Request
 from minipaged.sequence import Chunk
 from minipaged.text.detokenizer import token_text
 from minipaged.text.tokenizer import Tokenizer
+from minipaged_kernels import Array
 
 ROWS_AT_ONCE = 64  # a row of logits is as wide as the vocabulary: keep few of them alive
 
@@ -30,7 +31,7 @@ def top_logprobs(
 
 
 def score_prompt(
-    request: Request, chunk: Chunk, hidden: Tensor, to_logits: Callable[[Tensor], Tensor]
+    request: Request, chunk: Chunk, hidden: Array, to_logits: Callable[[Array], Tensor]
 ) -> list[Logprobs]:
     """Entries for the prompt tokens that this chunk predicts, and that have none yet.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from minipaged.outputs import Logprobs
 from minipaged.request import Choice
 from minipaged.sampling.logprobs import top_logprobs
-from minipaged_kernels import Backend, Draws
+from minipaged_kernels import Backend, Draw
 
 GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
@@ -37,10 +37,9 @@ def sample(
         except Exception as error:  # a logits processor is the user's code
             results[choice] = error
 
-    settings = torch.tensor([draw_settings(choice, logits.shape[1]) for choice in choices])
-    token_ids = backend.sample(logits, Draws(*settings.float().T.contiguous().to(logits.device)))
+    token_ids = backend.sample(logits, [plan_draw(choice, logits.shape[1]) for choice in choices])
 
-    for choice, token_id in zip(choices, token_ids.tolist(), strict=True):
+    for choice, token_id in zip(choices, token_ids, strict=True):
         request, logprobs = choice.request, None
         if token_id < 0:
             problem = "No token can be sampled: the logits hold NaN, or every token is ruled out."
@@ -75,10 +74,9 @@ def adjust(choice: Choice, logits: Tensor) -> None:
         logits.copy_(scores[0])
 
 
-def draw_settings(choice: Choice, vocab_size: int) -> tuple[float, ...]:
-    """One row of `Draws`."""
+def plan_draw(choice: Choice, vocab_size: int) -> Draw:
     params = choice.request.params
-    return (
+    return Draw(
         0.0 if params.temperature < GREEDY_BELOW else params.temperature,
         params.top_k if 0 < params.top_k < vocab_size else vocab_size,
         max(params.top_p, 1e-30),  # float32 would round less to 0

@@ -16,3 +16,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     raw = np.empty(size + CACHE_LINE + 4 * WIDTH, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each layer's activations to the system and faulting them in again.
+
+    It keeps freed memory up to the size of the largest block freed so far, if that is under 32 MB.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -20,6 +20,8 @@ from minipaged_kernels.machine import usable_cores
 
 logger = logging.getLogger("minipaged.kernels")
 
+FEW_ROWS = 8  # a small operation on fewer is not worth a second thread
+
 # Functions that only kernels call. Without `fastmath` the compiler may not reorder arithmetic,
 # which is what keeps a row's result independent of the batch around it.
 _HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

@@ -11,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from minipaged_kernels.cpu.buffers import aligned_empty
-from minipaged_kernels.cpu.jit import kernel
+from minipaged_kernels.cpu.jit import FEW_ROWS, kernel
 from minipaged_kernels.cpu.tile import multiply
 from minipaged_kernels.cpu.vector import WIDENS_FLOAT16, WIDTH, address, lane, load
 
@@ -42,17 +42,16 @@ class PackedLinear:
             last = torch.nn.functional.pad(weight[whole * WIDTH :], (0, 0, 0, missing))
             _pack(panels[whole:], last)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = np.empty((x.shape[0], len(self.bias)), np.float32)
-        matmul(self.panels, self.bias, x.contiguous().numpy(), out)
-        if len(self.bias) != self.outputs:
-            out = np.ascontiguousarray(out[:, : self.outputs])
-        return torch.from_numpy(out)
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        padded = len(self.bias)
+        out = np.empty((len(x), padded), np.float32)
+        matmul(self.panels, self.bias, x, out)
+        return out if padded == self.outputs else np.ascontiguousarray(out[:, : self.outputs])
 
-    def lookup(self, ids: Tensor) -> Tensor:
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
         out = np.empty((len(ids), self.inputs), np.float32)
-        unpack_rows(self.panels, ids.numpy(), out)
-        return torch.from_numpy(out)
+        unpack_rows(self.panels, ids, out)
+        return out
 
 
 def _pack(panels: Tensor, rows: Tensor) -> None:
@@ -85,7 +84,7 @@ def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray)
             )
 
 
-@kernel(serial_below=1 << 62)
+@kernel(serial_below=FEW_ROWS)
 def unpack_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     inputs = out.shape[1]
     for row in prange(len(ids)):

@@ -5,12 +5,10 @@ import math
 import numpy as np
 from numba import prange
 
-from minipaged_kernels.cpu.jit import helper, inline, kernel
+from minipaged_kernels.cpu.jit import FEW_ROWS, helper, inline, kernel
 from minipaged_kernels.cpu.lanes import exp, load_some, store_some, sum_lanes
 from minipaged_kernels.cpu.vector import WIDTH, Pointer, Vector, address, fma, splat, where_less
 from minipaged_kernels.interface import Activation
-
-FEW_ROWS = 8
 
 
 @kernel(serial_below=FEW_ROWS)
@@ -97,7 +95,7 @@ def _apply(activation: int, x: Vector) -> Vector:
     return where_less(x, zero, zero, x)
 
 
-@kernel(serial_below=1 << 62)
+@kernel(serial_below=FEW_ROWS)
 def rotation(positions: np.ndarray, frequencies: np.ndarray, scale: float, out: np.ndarray) -> None:
     half = len(frequencies)
     for row in prange(len(positions)):

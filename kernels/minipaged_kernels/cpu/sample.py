@@ -14,26 +14,15 @@ from minipaged_kernels.cpu.vector import WIDTH, address, load, splat, store, whe
 INFINITY_BITS = 0x7F800000
 
 
-@kernel()
-def sample(
-    logits: np.ndarray,  # [rows, vocabulary]
-    temperature: np.ndarray,
-    top_k: np.ndarray,
-    top_p: np.ndarray,
-    min_p: np.ndarray,
-    uniform: np.ndarray,
-    tokens: np.ndarray,  # the result
-) -> None:
+@kernel(serial_below=2)
+def sample(logits: np.ndarray, draws: np.ndarray, tokens: np.ndarray) -> None:
     for row in prange(len(logits)):
-        tokens[row] = _sample_row(
-            logits[row], temperature[row], top_k[row], top_p[row], min_p[row], uniform[row]
-        )
+        tokens[row] = _sample_row(logits[row], draws[row])
 
 
 @helper
-def _sample_row(
-    logits: np.ndarray, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
-) -> int:
+def _sample_row(logits: np.ndarray, draw: np.ndarray) -> int:
+    temperature, top_k, top_p, min_p, uniform = draw
     size = len(logits)
     best = largest(address(logits), size)
     has_nan = False
