@@ -11,17 +11,29 @@ When the block size or head size is no multiple of WIDTH, a vector runs on into 
 in the pool. Lanes never mix, and those lanes are overwritten or dropped.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import prange
 
-from minipaged_kernels.cpu.jit import helper, kernel
+from minipaged_kernels.cpu.jit import helper, inline, kernel
 from minipaged_kernels.cpu.lanes import exp, largest, sum_lanes
-from minipaged_kernels.cpu.tile import multiply
+from minipaged_kernels.cpu.tile import Matrix, matrix, multiply, shifted
 from minipaged_kernels.cpu.vector import WIDTH, Pointer, address, load, splat, store
 
 ROWS_PER_TASK = 24
 
 _ZEROS = np.zeros(WIDTH, np.float32)
+
+
+class Pages(NamedTuple):
+    """The keys, or the values, of one sequence and one KV head."""
+
+    pool: Pointer  # that head in physical block 0
+    table: Pointer
+    block_stride: int
+    block_size: int
+    head_size: int
 
 
 @kernel()
@@ -82,18 +94,21 @@ def _run_tasks(
                 position = context_lens[s] - (end - first)
                 skipped = max(0, position + 1 - window) // block_size
                 position -= skipped * block_size
-                table = address(block_tables[s]) + skipped
                 length = position + tokens
+                table = address(block_tables[s]) + skipped
+                k = Pages(address(keys[0, kv_head]), table, keys[0].size, block_size, head_size)
+                v = Pages(address(values[0, kv_head]), table, keys[0].size, block_size, head_size)
 
                 for row in range(rows):
                     query = queries[first + row // group, kv_head * group + row % group]
                     for d in range(head_size):
                         q[row, d] = query[d] * np.float32(scale)
-                _score(scores, q, rows, keys, table, kv_head, length)
+                _score(matrix(scores), matrix(q), rows, k, v, length)
                 for row in range(rows):
                     stop = position + row // group + 1  # causal: up to the token itself
                     totals[row] = _weigh(address(scores[row]), max(0, stop - window), stop, length)
-                _mix(mixed, scores, rows, values, table, kv_head, length)
+                mixed[:rows] = 0
+                _mix(matrix(mixed), matrix(scores), rows, v, length)
                 for row in range(rows):
                     result = out[first + row // group, kv_head * group + row % group]
                     for d in range(head_size):
@@ -101,32 +116,17 @@ def _run_tasks(
 
 
 @helper
-def _score(
-    scores: np.ndarray,
-    q: np.ndarray,
-    rows: int,
-    keys: np.ndarray,
-    table: Pointer,
-    kv_head: int,
-    length: int,
-) -> None:
+def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, length: int) -> None:
     """scores[rows, length] = q @ keys, block by block through the table."""
-    _, kv_heads, head_size, block_size = keys.shape
-    last = (length - 1) // block_size
-    for logical in range(last + 1):
-        block = address(keys) + (table[logical] * kv_heads + kv_head) * head_size * block_size
-        following = table[min(logical + 1, last)] - table[logical]
-        first = logical * block_size
+    block_size, head_size = keys.block_size, keys.head_size
+    zeros = (address(_ZEROS), np.int64(0))
+    for logical, first in enumerate(range(0, length, block_size)):
+        block = _find(keys, logical)
+        # The processor cannot guess where the next block lies, so it is told.
+        upcoming = _find(keys, logical + 1) if first + block_size < length else _find(values, 0)
         for slot in range(0, min(block_size, length - first), WIDTH):
-            multiply(
-                (address(scores) + first + slot, scores.shape[1]),
-                (address(_ZEROS), np.int64(0)),
-                (address(q), head_size),
-                (block + slot, block_size),
-                rows,
-                head_size,
-                block + slot + following * kv_heads * head_size * block_size,
-            )
+            out, b = shifted(scores, first + slot), (block + slot, block_size)
+            multiply(out, zeros, q, b, rows, head_size, upcoming + slot * head_size)
 
 
 @helper
@@ -148,31 +148,19 @@ def _weigh(scores: Pointer, start: int, stop: int, length: int) -> np.float32:
 
 
 @helper
-def _mix(
-    mixed: np.ndarray,
-    weights: np.ndarray,
-    rows: int,
-    values: np.ndarray,
-    table: Pointer,
-    kv_head: int,
-    length: int,
-) -> None:
-    """mixed[rows, head_size] = weights @ values. It stops at `length`: 0 times NaN is NaN."""
-    _, kv_heads, block_size, head_size = values.shape
-    mixed[:rows] = 0
-    last = (length - 1) // block_size
-    for logical in range(last + 1):
-        block = address(values) + (table[logical] * kv_heads + kv_head) * head_size * block_size
-        following = table[min(logical + 1, last)] - table[logical]
-        first = logical * block_size
+def _mix(mixed: Matrix, weights: Matrix, rows: int, values: Pages, length: int) -> None:
+    """mixed[rows, head_size] += weights @ values. It stops at `length`: 0 times NaN is NaN."""
+    block_size, head_size = values.block_size, values.head_size
+    for logical, first in enumerate(range(0, length, block_size)):
+        block = _find(values, logical)
+        upcoming = _find(values, logical + 1) if first + block_size < length else block
+        a, depth = shifted(weights, first), min(block_size, length - first)
         for d in range(0, head_size, WIDTH):
-            sums = (address(mixed) + d, mixed.shape[1])
-            multiply(
-                sums,
-                sums,
-                (address(weights) + first, weights.shape[1]),
-                (block + d, head_size),
-                rows,
-                min(block_size, length - first),
-                block + d + following * kv_heads * head_size * block_size,
-            )
+            out, b = shifted(mixed, d), (block + d, head_size)
+            multiply(out, out, a, b, rows, depth, upcoming + d * block_size)
+
+
+@inline
+def _find(pages: Pages, logical: int) -> Pointer:
+    """The lookup that makes attention paged."""
+    return pages.pool + pages.table[logical] * pages.block_stride

@@ -7,8 +7,10 @@ Every sum runs over k in order, whatever the number of rows. So a row's result h
 alone or in any batch.
 """
 
+import numpy as np
+
 from minipaged_kernels.cpu.jit import inline
-from minipaged_kernels.cpu.vector import Pointer, fma, load, prefetch, splat, store
+from minipaged_kernels.cpu.vector import WIDTH, Pointer, address, fma, load, prefetch, splat, store
 
 TILE_ROWS = 6
 
@@ -21,14 +23,13 @@ def multiply(
 ) -> None:
     """out[rows, WIDTH] = start[rows, WIDTH] + a[rows, depth] @ b[depth, WIDTH].
 
-    `upcoming` is the `b` that will be needed soon. It is fetched from memory meanwhile.
+    Meanwhile, as many elements as `b` has are fetched from `upcoming`, for a later call.
     """
     row = 0
     while row < rows:
         # Seven rows go as 4 + 3, not 6 + 1: a lone sum spends its time waiting for itself.
         left = rows - row
-        height = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else left // 2
-        height = min(height, TILE_ROWS)
+        height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
         operands = (_from(out, row), _from(start, row), _from(a, row), b, depth, upcoming)
         # Given a constant height, the compiler builds a loop with the `if`s of `_tile` removed.
         if height == 6:
@@ -47,14 +48,23 @@ def multiply(
 
 
 @inline
-def _from(matrix: Matrix, row: int) -> Matrix:
-    corner, stride = matrix
-    return corner + row * stride, stride
+def matrix(array: np.ndarray) -> Matrix:
+    return address(array), array.shape[1]
 
 
 @inline
-def _at(matrix: Matrix, row: int) -> Pointer:
-    corner, stride = matrix
+def shifted(whole: Matrix, columns: int) -> Matrix:
+    return whole[0] + columns, whole[1]
+
+
+@inline
+def _from(whole: Matrix, row: int) -> Matrix:
+    return _at(whole, row), whole[1]
+
+
+@inline
+def _at(whole: Matrix, row: int) -> Pointer:
+    corner, stride = whole
     return corner + row * stride
 
 
@@ -70,7 +80,7 @@ def _tile(
     sum4 = load(_at(start, 4)) if height > 4 else sum0
     sum5 = load(_at(start, 5)) if height > 5 else sum0
     for k in range(depth):
-        prefetch(upcoming + k * b[1])
+        prefetch(upcoming + k * WIDTH)
         shared = load(_at(b, k))
         sum0 = fma(splat(_at(a, 0)[k]), shared, sum0)
         sum1 = fma(splat(_at(a, 1)[k]), shared, sum1) if height > 1 else sum1
