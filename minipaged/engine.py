@@ -84,10 +84,12 @@ class Engine:
         for chunk in chunks:
             self.scheduler.mark_computed(chunk)
         for choice, result in samples.items():
-            if isinstance(result, Exception):
-                choice.fail(result)
-            else:
+            try:
+                if isinstance(result, Exception):
+                    raise result
                 choice.append(result.token_id, result.logprobs)
+            except Exception as error:  # from the sampler, or from the user's tokenizer
+                choice.fail(error)
             if choice.finish_reason:
                 self._retire(choice)
         advanced = dict.fromkeys(choice.request for choice in samples)

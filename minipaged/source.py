@@ -7,7 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+
+NOT_OFFERED = (401, 403, 404)  # the hub does not tell a private model from a missing one
 
 
 class Source:
@@ -18,34 +26,32 @@ class Source:
         self.is_folder = Path(self.name).is_dir()
         self.revision = revision
         self.trust_remote_code = trust_remote_code
+        self.is_offline = False
         if not self.is_folder:
-            first = self.file("config.json") or self.file("tokenizer_config.json")
-            # Pin the commit: all files then agree, and cached ones load without the network.
-            self.revision = first.parent.name if first else revision
+            self._pin_commit()
 
     @property
     def options(self) -> dict[str, Any]:
         """For Transformers' `from_pretrained`."""
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return {
+            "revision": self.revision,
+            "trust_remote_code": self.trust_remote_code,
+            "local_files_only": self.is_offline,
+        }
 
     def file(self, filename: str) -> Path | None:
         """The local path of a file, downloaded if need be. None if the model has no such file."""
         if self.is_folder:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.HFValidationError as error:
-            raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from error
-        except Exception as error:
-            # Offline, a model that is in the cache is taken to be all there.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-            if is_offline and isinstance(cached, str):
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        if cached is not None or self.is_offline:  # the cache also remembers absent files
+            return Path(cached) if isinstance(cached, str) else None
+        with explain_failure(f"Cannot download {filename} of {self.name!r}"):
+            try:
+                return Path(hf_hub_download(self.name, filename, revision=self.revision))
+            except errors.RemoteEntryNotFoundError:
                 return None
-            raise ValueError(f"Cannot get {self.name!r}: {self._diagnose(error)}") from error
 
     def json(self, filename: str) -> dict[str, Any]:
         path = self.file(filename)
@@ -54,23 +60,34 @@ class Source:
         with explain_failure(f"Cannot read {path}"):
             return dict(json.loads(path.read_bytes()))  # from bytes, a BOM or UTF-16 does no harm
 
+    def _pin_commit(self) -> None:
+        """Ask the hub once, without retries. All files then come from one commit."""
+        try:
+            url = hf_hub_url(self.name, "config.json", revision=self.revision)
+            self.revision = get_hf_file_metadata(url).commit_hash or self.revision
+        except errors.HFValidationError:
+            raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from None
+        except errors.RemoteEntryNotFoundError:
+            pass  # a repository that holds only a tokenizer
+        except Exception as error:
+            self.is_offline = True  # what was downloaded before will do
+            if not (self.file("config.json") or self.file("tokenizer_config.json")):
+                raise ValueError(f"Cannot get {self.name!r}: {self._diagnose(error)}") from error
+
     def _diagnose(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):
             return "it is gated. Accept its terms on Hugging Face, then run `hf auth login`."
         if isinstance(error, errors.RevisionNotFoundError):
             return f"it has no revision {self.revision!r}."
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in NOT_OFFERED:
             return (
                 "it is not a folder, and Hugging Face offers no such model. Check the spelling; "
                 "for a private model, run `hf auth login`."
             )
-        if isinstance(error, errors.LocalEntryNotFoundError):
-            return (
-                "it is not in the local cache, and Hugging Face cannot be reached. "
-                "Check the network and HF_HUB_OFFLINE, or give a folder."
-            )
-        return summarise(error)
+        return (
+            "it is not in the local cache, and Hugging Face cannot be reached "
+            f"({summarise(error)}). Check the network, or give a folder."
+        )
 
 
 @contextmanager

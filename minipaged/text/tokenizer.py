@@ -37,7 +37,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
     with explain_failure(f"Cannot load the tokenizer of {source.name!r}"):
         if model_file := find_bare_model(source):
             return SentencePieceTokenizer.from_pretrained(
-                source.name, revision=source.revision, vocab_file=str(model_file)
+                source.name, vocab_file=str(model_file), **source.options
             )
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
     # Given no tokenizer files, Transformers builds an empty tokenizer rather than failing.

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/minipaged demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed
+	$(BIN)/minipaged bench --against
+
+# On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take the CPU build:
+# from pip's own sources if they have it, else from PyTorch's.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "minipaged needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+		$(PIP_INSTALL) --no-deps '$(CPU_TORCH)' 2>/dev/null \
+		|| $(PIP_INSTALL) --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu \
+		|| echo "Found no CPU build of torch; installing the default one."; \
+	fi
+	$(PIP_INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,78 @@
+"""The CPU kernels as other machines build and run them. Each test needs a fresh process."""
+
+import os
+import shutil
+
+import pytest
+
+from harness import ROOT, harsh_llm, run_python
+from minipaged_kernels.cpu.vector import WIDTH
+
+OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
+
+FIRST_CALL = """
+import numba, torch
+from minipaged_kernels.cpu import CpuBackend
+CpuBackend().linear(torch.ones(3, 3))(torch.ones(1, 3).numpy())
+print(numba.get_num_threads(), torch.get_num_threads())
+"""
+
+
+@pytest.mark.parametrize("width", OTHER_WIDTHS)
+def test_other_vector_widths_under_the_workqueue_layer(width):
+    files = ["tests/test_cpu_kernels.py", "tests/test_same_bits.py"]
+    run = run_python(
+        *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference"],
+        *files,
+        MINIPAGED_VECTOR_WIDTH=str(width),
+        NUMBA_THREADING_LAYER="workqueue",
+    )
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+def test_a_warm_start_compiles_nothing(tiny_folder):
+    harsh_llm(tiny_folder)  # warms the cache, if nothing has yet
+    script = f"""
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    from minipaged import LLM, SamplingParams
+    llm = LLM({str(tiny_folder)!r}, device="cpu")
+    llm.generate(["a", "a longer prompt"] * 9, SamplingParams(top_k=5, top_p=0.9))
+print(len(recorder.buffer))
+"""
+    run = run_python("-c", script)
+    assert run.stdout.split() == ["0"], run.stderr
+    assert "Compiling" not in run.stderr
+
+
+def test_editing_a_helper_recompiles_with_a_notice(tmp_path):
+    package = tmp_path / "minipaged_kernels"
+    shutil.copytree(
+        ROOT / "kernels" / package.name, package, ignore=shutil.ignore_patterns("*.nb?")
+    )
+
+    def compiles():
+        run = run_python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path))
+        assert run.returncode == 0, run.stderr
+        return "Compiling the CPU kernels" in run.stderr
+
+    assert [compiles(), compiles()] == [True, False]
+    with (package / "cpu" / "tile.py").open("a") as file:
+        file.write("# edited\n")
+    assert compiles()
+
+
+def test_kernels_run_with_no_folder_to_cache_in():
+    run = run_python("-c", FIRST_CALL, NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator")
+    assert run.returncode == 0, run.stderr
+    assert "set NUMBA_CACHE_DIR" in run.stderr
+
+
+def test_omp_num_threads_holds_for_numba_and_torch():
+    assert run_python("-c", FIRST_CALL, OMP_NUM_THREADS="1").stdout.split() == ["1", "1"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+def test_the_affinity_mask_limits_the_threads():
+    pin = "import os, torch; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
+    assert run_python("-c", pin + FIRST_CALL).stdout.split() == ["1", "1"]

@@ -1,0 +1,96 @@
+"""The reference and the Numba kernels against float64. test_cpu_builds.py reruns this file."""
+
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import kernel_checks as checks
+from minipaged_kernels import Draw
+from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels.machine import available_memory
+from minipaged_kernels.reference import ReferenceBackend
+
+
+@pytest.fixture
+def ops(backend):
+    return (
+        CpuBackend() if backend == "cpu" else ReferenceBackend(torch.device("cpu"), torch.float32)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 96), (77, 131), (50257, 8)])
+def test_linear(ops, dtype, outputs, inputs):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    layer = ops.linear(weight, bias)
+    for rows in [*range(1, 15), 61, 125]:
+        x, exact = checks.pair(ops, rows, inputs)
+        checks.assert_close(ops, layer(x), exact @ weight.double().T + bias.double())
+    ids = torch.tensor([0, outputs - 1, *torch.randint(outputs, (40,))])
+    assert torch.equal(torch.as_tensor(layer.lookup(ops.array(ids))), weight[ids].float())
+
+
+@pytest.mark.parametrize("shape", checks.ATTENTION_SHAPES, ids=str)
+def test_attention(ops, shape):
+    checks.check_attention(ops, *shape)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_attention_over_a_long_context(ops, window):
+    checks.check_attention(ops, 4, 2, 32, 16, window, spans=[(1000, 1050), (700, 701)])
+
+
+@pytest.mark.skipif(available_memory() < 10e9, reason="reserves two 8.6 GB arrays, untouched")
+def test_a_cache_past_two_to_the_31_elements(ops):
+    checks.check_attention(ops, 2, 1, 64, 16, None, pool_blocks=2**31 // (64 * 16) + 100)
+
+
+@pytest.mark.parametrize("head_size", [10, 24, 64, 80])
+def test_rope(ops, head_size):
+    checks.check_rope(ops, head_size)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(1, 576), (3, 7), (20, 100)])
+def test_small_operations(ops, rows, size):
+    checks.check_norms(ops, rows, size)
+    checks.check_activations(ops, rows, size)
+
+
+def test_sampling_by_bisection_equals_sampling_by_sorting():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    logits = (torch.randn(400, 203) * 3).round(decimals=1)  # with many ties
+    logits[::3, ::2] = -math.inf
+    draws = [
+        Draw(
+            rng.choice([0, 0.01, 0.7, 1, 50, 1e30]),
+            rng.choice([1, 5, 150, 203]),
+            rng.choice([1e-9, 0.31, 0.93, 1]),
+            rng.choice([0, 0, 0.05, 1]),
+            rng.choice([0, 1 - 2**-24, *(rng.random() for _ in range(8))]),
+        )
+        for _ in logits
+    ]
+    expected = checks.EXACT.sample(logits, draws)
+    assert len(set(expected)) > 100
+    assert CpuBackend().sample(logits, draws) == expected
+    assert logits[range(400), expected].isfinite().all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sampling_from_broken_logits(ops, temperature):
+    inf, nan = math.inf, math.nan
+    logits = torch.tensor([[0, nan, 1], [-inf] * 3, [0, inf, 1], [-inf, -inf, 5]])
+    assert ops.sample(logits, [Draw(temperature, 2, 0.9, 0, 0.5)] * 4) == [-1, -1, 1, 2]
+
+
+def test_several_threads_may_call_the_kernels():
+    layer = CpuBackend().linear(torch.randn(256, 256))
+    x = torch.randn(64, 256).numpy()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(layer, [x] * 200))
+    assert all((result == layer(x)).all() for result in results)

@@ -1,0 +1,40 @@
+"""On the CPU path a request's logits do not depend, by one bit, on how it was scheduled."""
+
+import pytest
+import torch
+
+from harness import greedy_with_logits, harsh_llm
+from minipaged.config import DEFAULT_MODEL
+from tiny import FAMILIES, random_ids, tiny_model
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, pytest.param("real", marks=pytest.mark.hub)])
+def test_logits_are_bit_identical(family):
+    model = DEFAULT_MODEL if family == "real" else tiny_model(family)
+    prompt = random_ids(45)
+    others = [random_ids(length, seed=length) for length in (1, 30, 7, 70, 2, 19, 4, 11)]
+
+    def run(llm, before=()):
+        return greedy_with_logits(llm, [*before, prompt], 24, ignore_eos=True)[-1]
+
+    llm = harsh_llm(model)
+    _, alone = run(llm)
+
+    result, after_a_hit = run(llm)
+    assert result.num_cached_tokens == 32
+    assert torch.equal(after_a_hit, alone)
+
+    llm.reset_prefix_cache()
+    _, in_a_batch = run(llm, others)
+    assert max(map(len, llm.steps)) == 9
+    assert torch.equal(in_a_batch, alone)
+
+    llm = harsh_llm(model, max_num_batched_tokens=7, block_size=3)
+    _, chunked = run(llm)
+    assert llm.steps[:2] == [[(0, 7)], [(7, 14)]]
+    assert torch.equal(chunked, alone)
+
+    llm = harsh_llm(model, num_blocks=6, enable_prefix_caching=False)
+    _, preempted = run(llm, [others[1]])  # the younger of the two is the one preempted
+    assert llm.engine.stats().preemptions == 1
+    assert torch.equal(preempted, alone)

@@ -1,0 +1,65 @@
+"""Tiny random models and tokenizers, made on the spot."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB_SIZE = 263  # no multiple of any vector width
+
+_LLAMA = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 640,
+}
+FAMILIES = {
+    "gpt2": {"n_embd": 72, "n_head": 3, "n_layer": 2, "n_positions": 640},
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 8},
+    "qwen2": _LLAMA | {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    "qwen3": _LLAMA | {"head_dim": 24, "tie_word_embeddings": True},
+}
+
+
+def tiny_model(family, **overrides):
+    """At the default scale a random model repeats one token, and any engine would match it."""
+    common = {"vocab_size": VOCAB_SIZE, "initializer_range": 0.3}
+    no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
+    config = AutoConfig.for_model(
+        family, **common | no_special_tokens | FAMILIES[family] | overrides
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # biases and norm weights start as zeros and ones
+                parameter += 0.3 * torch.randn_like(parameter)
+        if family == "gpt2":  # its head is tied, so it echoes its input unless positions weigh in
+            model.transformer.wpe.weight *= 20
+    return model
+
+
+def random_ids(length, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def byte_tokenizer():
+    """One token a byte, so that every non-ASCII character spans tokens. It adds a start token."""
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    template = (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'ghost' %}{{ raise_exception('no ghosts') }}{% endif %}"
+        "{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}{{ speaker | default('assistant') }}:{% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
