@@ -36,6 +36,9 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     max_model_len = choose_max_model_len(config, pretrained)
     backend = choose_backend(config)
     tokenizer = choose_tokenizer(config, pretrained)
+    if isinstance(pretrained.origin, Source):
+        dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
+        pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
     model = pretrained.load(backend)
 
     num_blocks = choose_num_blocks(config, model, max_model_len)
@@ -125,19 +128,22 @@ def choose_num_blocks(config: EngineConfig, model: Model, max_model_len: int) ->
 def warm_up(runner: Runner) -> None:
     """Run one token, so that kernels compile now rather than during the first request."""
     hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
-    runner.backend.sample(runner.logits(hidden), [Draw(1, 1, 1, 0, 0)])
+    draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
+    runner.backend.sample(runner.logits(hidden, [0]), [draw])
 
 
 def default_params(generation_config: Any) -> SamplingParams:
     """For a caller who gives none: what the checkpoint asks for, as Transformers reads it."""
-    names = ["repetition_penalty"]
+    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
     settings: dict[str, Any] = {"temperature": 0.0}
     if generation_config.do_sample:
-        names += ["temperature", "top_k", "top_p", "min_p"]
-        settings = {}
-    for name in names:
-        if (value := getattr(generation_config, name, None)) is not None:
-            settings[name] = value
-    if generation_config.max_new_tokens:
-        settings["max_tokens"] = generation_config.max_new_tokens
-    return SamplingParams(**settings)
+        names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+        settings = {"top_k": 50}
+    for theirs, ours in names.items():
+        if (value := getattr(generation_config, theirs, None)) is not None:
+            settings[ours] = value
+    try:
+        return SamplingParams(**settings)
+    except ValueError as error:
+        logger.warning(f"The default is greedy, as the model's generation config is bad: {error}")
+        return SamplingParams(temperature=0)

@@ -1,10 +1,15 @@
 """Argument checks whose errors say what was expected and what arrived."""
 
+import dataclasses
+import difflib
+import functools
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
 
 
 def reject(name: str, expected: str, value: Any) -> NoReturn:
@@ -33,6 +38,26 @@ def flag(name: str, value: Any) -> None:
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         reject(name, " or ".join(map(repr, choices)), value)
+
+
+def known_options(owner: str) -> Callable[[T], T]:
+    """Make a dataclass answer an unknown keyword with a ValueError and a suggestion."""
+
+    def decorate(cls: Any) -> Any:
+        known, initialise = [field.name for field in dataclasses.fields(cls)], cls.__init__
+
+        @functools.wraps(initialise)
+        def checked(self: Any, **options: Any) -> None:
+            for name in options.keys() - known:
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."
+                raise ValueError(f"{owner} has no option {name!r}. {hint}")
+            initialise(self, **options)
+
+        cls.__init__ = checked
+        return cls
+
+    return decorate
 
 
 def _between(low: float, high: float) -> str:

@@ -1,7 +1,6 @@
 """The options of `LLM`, checked before anything is loaded. docs/api.md describes each."""
 
-import difflib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from minipaged import checks
@@ -11,6 +10,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
+@checks.known_options("LLM")
 @dataclass(kw_only=True)
 class EngineConfig:
     # What to load
@@ -23,6 +23,8 @@ class EngineConfig:
     dtype: str = "auto"
     device: str = "auto"
     attention_backend: str = "auto"
+    model_impl: str = "auto"
+    tensor_parallel_size: int = 1
 
     # The KV pool
     block_size: int = 16
@@ -38,22 +40,14 @@ class EngineConfig:
 
     seed: int | None = None
 
-    @classmethod
-    def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
-        known = [field.name for field in fields(cls)]
-        for name in options:
-            if name not in known:
-                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-                hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."
-                raise ValueError(f"LLM has no option {name!r}. {hint}")
-        return cls(**options)
-
     def __post_init__(self) -> None:
         self.device = str(self.device)
         self.dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(self.dtype, self.dtype)
         checks.one_of("dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
         checks.one_of("attention_backend", self.attention_backend, ["auto", "reference", "cpu"])
+        checks.one_of("model_impl", self.model_impl, ["auto", "native"])
+        checks.one_of("tensor_parallel_size", self.tensor_parallel_size, [1])
         checks.one_of("preemption_mode", self.preemption_mode, ["recompute"])
         for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching"):
             checks.flag(name, getattr(self, name))

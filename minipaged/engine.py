@@ -7,11 +7,11 @@ import torch
 from minipaged import checks
 from minipaged.interrupts import uninterrupted
 from minipaged.outputs import EngineStats, RequestOutput
-from minipaged.request import Choice, Request
+from minipaged.request import Choice, Request, Sample
 from minipaged.runner import Runner
 from minipaged.sampling.logprobs import score_prompt
 from minipaged.sampling.params import SamplingParams
-from minipaged.sampling.sampler import Sample, sample
+from minipaged.sampling.sampler import sample
 from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
 from minipaged.validator import Prompt, Validator
@@ -25,6 +25,9 @@ class Engine:
         self.runner = runner
         self._requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
+        self._advanced: dict[str, Request] = {}  # since outputs were last handed out
+        self._aborts: list[str] = []
+        self._stepping = False
         self._closed = False
 
     def add_request(
@@ -37,8 +40,6 @@ class Engine:
     def enqueue(self, request: Request) -> None:
         if self._closed:
             raise ValueError("This LLM is closed. Make a new one.")
-        if not isinstance(request.request_id, str):
-            checks.reject("request_id", "a string", request.request_id)
         if request.request_id in self._requests:
             raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
         self._requests[request.request_id] = request
@@ -50,59 +51,66 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Run one forward pass. Returns the whole output so far of each request that advanced.
 
-        Nothing counts as computed until the update, so an interrupted step is simply done again.
+        Nothing counts as computed until the update, so a step cut short is simply done again.
         """
-        with uninterrupted():
-            chunks = self.scheduler.schedule()
-        if not chunks:
-            return []
-        hidden = self.runner.run(chunks)
-        samples = self._sample(chunks, hidden)
-        with uninterrupted():
-            return self._update(chunks, samples)
+        try:
+            self._stepping = True
+            with uninterrupted():
+                chunks = self.scheduler.schedule()
+            if chunks:
+                hidden = self.runner.run(chunks)
+                samples = self._sample(chunks, hidden)
+                self._update(chunks, samples)
+        finally:
+            self._stepping = False
+            self._carry_out_aborts()
+        outputs = [request.output() for request in self._advanced.values()]
+        self._advanced.clear()
+        return outputs
 
-    def _sample(self, chunks: list[Chunk], hidden: Array) -> dict[Choice, Sample | Exception]:
+    def _sample(self, chunks: list[Chunk], hidden: Array) -> dict[Choice, Sample]:
         choices, rows = [], []
         end = 0
         for chunk in chunks:
             choice = self._choices[chunk.sequence]
             start, end = end, end + len(chunk)
             if chunk.sequence.wants_logits_from is not None:
-                entries = score_prompt(choice.request, chunk, hidden[start:end], self.runner.logits)
-                with uninterrupted():
-                    choice.add_prompt_logprobs(entries)
+                score_prompt(choice, chunk, hidden[start:end], self.runner)
             if chunk.end == len(chunk.sequence):  # part of a prompt predicts nothing new
                 choices.append(choice)
                 rows.append(end - 1)
         if not choices:
             return {}
-        return sample(choices, self.runner.logits(hidden[rows]), self.runner.backend)
-
-    def _update(
-        self, chunks: list[Chunk], samples: dict[Choice, Sample | Exception]
-    ) -> list[RequestOutput]:
-        for chunk in chunks:
-            self.scheduler.mark_computed(chunk)
-        for choice, result in samples.items():
-            try:
-                if isinstance(result, Exception):
-                    raise result
-                choice.append(result.token_id, result.logprobs)
-            except Exception as error:  # from the sampler, or from the user's tokenizer
-                choice.fail(error)
-            if choice.finish_reason:
-                self._retire(choice)
-        advanced = dict.fromkeys(choice.request for choice in samples)
-        return [request.output() for request in advanced]
+        return sample(choices, self.runner.logits(hidden, rows), self.runner.backend)
 
     @uninterrupted()
+    def _update(self, chunks: list[Chunk], samples: dict[Choice, Sample]) -> None:
+        for chunk in chunks:
+            self.scheduler.mark_computed(chunk)
+        for choice, drawn in samples.items():
+            choice.advance(drawn)
+            self._advanced[choice.request.request_id] = choice.request
+            if choice.finish_reason:
+                self._retire(choice)
+
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are ignored."""
-        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
-            if request := self._requests.get(request_id):
-                for choice in request.choices:
+        if not isinstance(request_ids, Iterable):
+            checks.reject("request_ids", "a string or a list of strings", request_ids)
+        self._aborts += [request_ids] if isinstance(request_ids, str) else request_ids
+        # The garbage collector can close an abandoned stream in the middle of a step.
+        if not self._stepping:
+            self._carry_out_aborts()
+
+    def _carry_out_aborts(self) -> None:
+        while self._aborts:
+            with uninterrupted():
+                request_id = self._aborts.pop()
+                self._advanced.pop(request_id, None)
+                request = self._requests.get(request_id)
+                for choice in request.choices if request else ():
                     if not choice.finish_reason:
-                        choice.finish("abort")
+                        choice.finish_reason = "abort"
                         self._retire(choice)
 
     def _retire(self, choice: Choice) -> None:
@@ -112,7 +120,7 @@ class Engine:
             del self._requests[choice.request.request_id]
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._advanced)
 
     @uninterrupted()
     def reset_prefix_cache(self) -> None:

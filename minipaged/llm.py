@@ -1,8 +1,9 @@
 """The library's front: text in, text out."""
 
 import dataclasses
-import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import uuid
+from collections import abc
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
@@ -17,7 +18,7 @@ from minipaged.sampling.params import SamplingParams
 from minipaged.text.chat import Conversation, chat_prompt
 from minipaged.validator import Prompt
 
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params = SamplingParams | abc.Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -28,12 +29,11 @@ class LLM:
     """
 
     def __init__(self, model: Any = DEFAULT_MODEL, **options: Any) -> None:
-        self.engine = build_engine(model, EngineConfig.from_options(options))
-        self._serial_numbers = itertools.count()
+        self.engine = build_engine(model, EngineConfig(**options))
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | abc.Sequence[Prompt],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -49,6 +49,7 @@ class LLM:
                 finished = [unfinished.pop(out.request_id) for out in ours if out.finished]
                 for request in finished:
                     if request.error:
+                        request.error.add_note(f"Raised for prompts[{requests.index(request)}].")
                         raise request.error
                 num_tokens += len(ours)
                 rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
@@ -58,7 +59,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Conversation | abc.Sequence[Conversation],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -73,7 +74,7 @@ class LLM:
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
-            **(chat_template_kwargs or {}),
+            **_template_options(chat_template_kwargs),
         }
         conversations = cast(list[Conversation], messages if is_many else [messages])
         tokenizer = self.engine.validator.require_tokenizer("chat")
@@ -90,7 +91,7 @@ class LLM:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
         tokenizer = self.engine.validator.require_tokenizer("stream")
         if isinstance(prompt, list):
-            prompt = chat_prompt(tokenizer, prompt, **(chat_template_kwargs or {}))
+            prompt = chat_prompt(tokenizer, prompt, **_template_options(chat_template_kwargs))
         (request,) = self._make_requests([prompt], sampling_params)
         return self._pieces(request)  # a generator of its own, so that bad input fails at this call
 
@@ -114,19 +115,21 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_requests(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
+    def _make_requests(
+        self, prompts: Prompt | abc.Sequence[Prompt], params: Params
+    ) -> list[Request]:
         """Check them all before any is queued."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        if not isinstance(prompts, Sequence) or not prompts:
+        if not isinstance(prompts, abc.Sequence) or not prompts:
             checks.reject("prompts", "a prompt or a non-empty list of prompts", prompts)
-        each: Sequence[Any] = (
+        each: abc.Sequence[Any] = (
             params if isinstance(params, list | tuple) else [params] * len(prompts)
         )
         if len(each) != len(prompts):
             raise ValueError(f"Got {len(prompts)} prompts but {len(each)} SamplingParams.")
         requests = []
         for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
-            request_id = f"llm-{next(self._serial_numbers)}"
+            request_id = uuid.uuid4().hex
             try:
                 requests.append(self.engine.validator.make_request(request_id, prompt, own_params))
             except ValueError as error:
@@ -157,3 +160,9 @@ class LLM:
             yield
         finally:
             self.engine.abort_request(request.request_id for request in requests)
+
+
+def _template_options(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if not isinstance(options, Mapping | None):
+        checks.reject("chat_template_kwargs", "a dict", options)
+    return options or {}

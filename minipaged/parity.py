@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from minipaged.models.loading import Pretrained
+from minipaged.source import explain_failure
+
 TIE = 1e-4  # float32 sums in another order can swap two logits this close
 
 
@@ -31,9 +34,14 @@ class Difference:
         return self.gap <= TIE
 
 
-def load_reference(model: str, **options: Any) -> Any:
+def load_reference(model: str, revision: str | None = None) -> Any:
+    pretrained = Pretrained.open(model, revision, trust_remote_code=False)
+    pretrained.require_memory("Hugging Face's float32 model", torch.float32)
+    source = pretrained.origin
     # Without the dtype, Transformers computes in whatever the checkpoint is stored in.
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options).eval()
+    with explain_failure(f"Transformers cannot load {source.name!r}"):
+        loader = AutoModelForCausalLM.from_pretrained
+        return loader(source.name, dtype=torch.float32, **source.options).eval()
 
 
 def reference_greedy(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Greedy:

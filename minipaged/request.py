@@ -1,10 +1,20 @@
 """A user's request while it lives: what was asked, what has been generated, and when to stop."""
 
-from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from minipaged.sampling.params import SamplingParams
 from minipaged.sequence import Sequence
+from minipaged.text.detokenizer import Detokenizer, token_text
 from minipaged.text.output_text import OutputText
 from minipaged.text.tokenizer import Tokenizer
+
+
+class Sample(NamedTuple):
+    token_id: int  # -1 if none could be drawn
+    logprobs: Logprobs | None
 
 
 class Request:
@@ -38,6 +48,12 @@ class Request:
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
 
+    def detokenizer(self) -> Detokenizer | None:
+        if self.tokenizer is None:
+            return None
+        skip_special, is_text = self.params.skip_special_tokens, self.prompt is not None
+        return Detokenizer(self.tokenizer, self.prompt_token_ids, skip_special, is_text)
+
     def output(self) -> RequestOutput:
         # The prompt's lists are shared between snapshots: they are complete before the first.
         return RequestOutput(
@@ -59,7 +75,10 @@ class Choice:
         self.index = index
         self.prompt_length = len(request.prompt_token_ids)
         self.sequence = Sequence(list(request.prompt_token_ids))
-        self.text = OutputText(request.tokenizer, request.prompt_token_ids, request.params)
+        params = request.params
+        self.text = OutputText(
+            request.detokenizer(), params.stop, params.include_stop_str_in_output
+        )
         self.logprobs: list[Logprobs] = []
         self.cumulative_logprob = 0.0
         self.finish_reason: str | None = None
@@ -73,36 +92,57 @@ class Choice:
     def token_ids(self) -> list[int]:
         return self.sequence.token_ids[self.prompt_length :]
 
+    def advance(self, sample: Sample) -> None:
+        """Take a new token, and finish if it is time to."""
+        with self.containing_errors():
+            if self.request.error is None:
+                self._append(sample)
+            if self.finish_reason:
+                self.text.flush()
+        if error := self.request.error:
+            self.finish_reason, self.stop_reason = "error", f"{type(error).__name__}: {error}"
+
+    def _append(self, sample: Sample) -> None:
+        request, params, token_id = self.request, self.request.params, sample.token_id
+        if token_id < 0:
+            raise ValueError("Nothing to sample: the logits hold NaN, or every token is ruled out.")
+        self.sequence.token_ids.append(token_id)
+        if sample.logprobs and params.logprobs is not None:
+            self.logprobs.append(self._with_text(sample.logprobs))
+            self.cumulative_logprob += sample.logprobs[token_id].logprob
+
+        if token_id in request.end_token_ids:
+            if params.include_stop_str_in_output:
+                self.text.append(token_id, may_stop=False)
+            self.finish_reason = "stop"
+            self.stop_reason = token_id if token_id in (params.stop_token_ids or ()) else None
+        elif stop := self.text.append(token_id, may_stop=self.num_generated >= params.min_tokens):
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif len(self.sequence) >= request.max_length:
+            self.finish_reason = "length"
+
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
+        with self.containing_errors():
+            entries = [self._with_text(entry) for entry in entries]
         self.request.prompt_logprobs += entries
         scored = len(self.request.prompt_logprobs)
         self.sequence.wants_logits_from = scored - 1 if scored < self.prompt_length else None
 
-    def append(self, token_id: int, logprobs: Logprobs | None) -> None:
-        request, params = self.request, self.request.params
-        self.sequence.token_ids.append(token_id)
-        if logprobs is not None:
-            self.logprobs.append(logprobs)
-            self.cumulative_logprob += logprobs[token_id].logprob
+    @contextmanager
+    def containing_errors(self) -> Iterator[None]:
+        """An error in here ends this request at its next token, and harms no other."""
+        try:
+            yield
+        except Exception as error:
+            self.request.error = self.request.error or error
 
-        may_stop = self.num_generated >= params.min_tokens
-        if token_id in request.end_token_ids:
-            if params.include_stop_str_in_output:
-                self.text.append(token_id, may_stop=False)
-            self.finish("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
-        elif stop_string := self.text.append(token_id, may_stop):
-            self.finish("stop", stop_string)
-        elif len(self.sequence) >= request.max_length:
-            self.finish("length")
-
-    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop_reason
-        self.text.flush()
-
-    def fail(self, error: Exception) -> None:
-        """End this choice alone; its neighbours in the batch go on."""
-        self.request.error = error
-        self.finish_reason, self.stop_reason = "error", f"{type(error).__name__}: {error}"
+    def _with_text(self, logprobs: Logprobs) -> Logprobs:
+        if (tokenizer := self.request.tokenizer) is None:
+            return logprobs
+        return {
+            token_id: Logprob(entry.logprob, entry.rank, token_text(tokenizer, token_id))
+            for token_id, entry in logprobs.items()
+        }
 
     def output(self) -> CompletionOutput:
         has_logprobs = self.request.params.logprobs is not None

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from minipaged.models.base import Model
 from minipaged.sequence import Chunk
-from minipaged_kernels import Array, Backend, Batch
+from minipaged_kernels import Array, Batch
 
 
 class Runner:
@@ -25,12 +25,13 @@ class Runner:
 
     def run(self, chunks: list[Chunk]) -> Array:
         """Store the chunks' K/V, and return their hidden states end to end: [tokens, hidden]."""
-        batch = flatten(chunks, self.block_size, self.backend)
-        return self.model.forward(batch, self.caches)
+        batch = flatten(chunks, self.block_size)
+        return self.model.forward(batch.on(self.backend), self.caches)
 
-    def logits(self, hidden: Array) -> Tensor:
-        """[rows, vocabulary]. The head is the largest matrix: pass only the rows that need it."""
-        return torch.as_tensor(self.model.head(hidden)).float()
+    def logits(self, hidden: Array, rows: list[int]) -> Tensor:
+        """[rows, vocabulary]. The head is the largest matrix, so only wanted rows go through it."""
+        wanted = hidden[self.backend.array(np.array(rows, np.int64))]
+        return torch.as_tensor(self.model.head(wanted)).float()
 
     def close(self) -> None:
         """Give back the weights and the pool."""
@@ -38,7 +39,7 @@ class Runner:
         self.caches.clear()
 
 
-def flatten(chunks: list[Chunk], block_size: int, backend: Backend) -> Batch:
+def flatten(chunks: list[Chunk], block_size: int) -> Batch:
     """With 4-token blocks, a decode at position 5 and a new 3-token prompt give:
 
     block_tables  [[7, 2], [4, _]]
@@ -63,4 +64,4 @@ def flatten(chunks: list[Chunk], block_size: int, backend: Backend) -> Batch:
         query_starts.append(len(token_ids))
     context_lens = [chunk.end for chunk in chunks]
     columns = (token_ids, positions, slots, query_starts, context_lens, tables)
-    return Batch(*(backend.array(np.asarray(column, np.int64)) for column in columns))
+    return Batch(*(np.asarray(column, np.int64) for column in columns))

@@ -1,6 +1,7 @@
 """Continuous batching: before every step, decide who runs and for how many tokens."""
 
 from collections import OrderedDict
+from itertools import islice
 
 from minipaged.memory.manager import BlockManager
 from minipaged.sequence import Chunk, Sequence
@@ -9,8 +10,8 @@ from minipaged.sequence import Chunk, Sequence
 class Scheduler:
     """First come, first served. A step's work depends on its batch, never on the queue's length.
 
-    The oldest sequence is never preempted while another runs, and alone it always fits. So it
-    finishes, the next becomes the oldest, and every sequence ends.
+    Age counts from admission. The oldest sequence is never preempted, since alone it always fits.
+    So it finishes, the next becomes the oldest, and every sequence ends.
     """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int) -> None:
@@ -70,14 +71,14 @@ class Scheduler:
         chunks = []
         seats = self.max_num_seqs - len(self.running)
         being_filled = {self.blocks.next_key(sequence) for sequence in self.running}
-        for sequence, _ in zip(self.waiting, range(seats), strict=False):
+        for sequence in islice(self.waiting, min(seats, len(self.waiting))):
             if budget == 0:
                 break
             hits, missed = self.blocks.find_prefix(sequence)
             if missed is not None and missed in being_filled:
-                continue  # another sequence is computing this very block: wait, and get a hit
+                continue  # another is computing this very block: step aside, and get a hit later
             if not self.blocks.admit(sequence, hits):
-                break  # nobody overtakes, or a long prompt could wait for ever
+                break  # if shorter prompts could take its blocks, a long one might wait for ever
             self.running[sequence] = None
             being_filled.add(self.blocks.next_key(sequence))
             if sequence.num_cached_tokens is None:  # finding its own blocks again is no saving

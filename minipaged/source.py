@@ -64,7 +64,10 @@ class Source:
         """Ask the hub once, without retries. All files then come from one commit."""
         try:
             url = hf_hub_url(self.name, "config.json", revision=self.revision)
-            self.revision = get_hf_file_metadata(url).commit_hash or self.revision
+            get_hf_file_metadata(url)
+            # Downloading by the user's revision records its commit, for later use offline.
+            config = hf_hub_download(self.name, "config.json", revision=self.revision)
+            self.revision = Path(config).parent.name
         except errors.HFValidationError:
             raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from None
         except errors.RemoteEntryNotFoundError:

@@ -35,6 +35,8 @@ class Validator:
     def make_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None
     ) -> Request:
+        if not isinstance(request_id, str):
+            checks.reject("request_id", "a string", request_id)
         params = self._check_params(self.default_params if params is None else params)
         text, token_ids = self._read_prompt(prompt)
         max_length = self._check_fit(len(token_ids))

@@ -72,14 +72,14 @@ def check_attention(
         sequence = Sequence([0] * end, block_table=list(itertools.islice(blocks, count)))
         qkv = torch.randn(end, heads + 2 * kv_heads, head_size).to(backend.dtype)
         if start:
-            earlier = flatten([Chunk(sequence, 0, start)], block_size, backend)
+            earlier = flatten([Chunk(sequence, 0, start)], block_size).on(backend)
             backend.write_cache(backend.array(qkv[:start].flatten(1)), cache, earlier)
         chunks.append(Chunk(sequence, start, end))
         rows.append(qkv[start:].flatten(1))
         q, k, v = qkv.double().split([heads, kv_heads, kv_heads], dim=1)
         expected.append(dense_attention(q, k, v, 0.2, window)[start:])
 
-    batch = flatten(chunks, block_size, backend)
+    batch = flatten(chunks, block_size).on(backend)
     queries = backend.write_cache(backend.array(torch.cat(rows)), cache, batch)
     assert_close(
         backend, backend.attention(queries, cache, batch, 0.2, window), torch.cat(expected)
@@ -95,7 +95,7 @@ def check_rope(backend, head_size):
     for ops, qkv in zip((backend, EXACT), pair(backend, 9, 8 * head_size), strict=True):
         positions = ops.array(torch.arange(3997, 4006))
         rotation = ops.rotation(positions, ops.array(frequencies), 1.1)
-        batch, cache = flatten([chunk], 4, ops), ops.allocate_cache(3, 4, 2, head_size)
+        batch, cache = flatten([chunk], 4).on(ops), ops.allocate_cache(3, 4, 2, head_size)
         queries = ops.write_cache(qkv, cache, batch, rotation)
         results.append((rotation, queries, ops.attention(queries, cache, batch, 0.1)))
     for actual, expected in zip(*results, strict=True):

@@ -95,6 +95,8 @@ def test_a_loaded_model_finds_its_tokenizer(tiny_folder):
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"sliding_window": 8}, "sliding_window"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
+        ({"model_type": "gpt2", "num_attention_heads": 10, "num_key_value_heads": 10}, "n_embd"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"intermediate_size": 101}, r"gate_proj.weight' is \(100, 72\); the config says \(101"),
@@ -152,9 +154,18 @@ def test_a_folder_without_any_tokenizer(tmp_path):
 
 
 def test_weights_too_large_for_memory(folder, monkeypatch):
-    monkeypatch.setattr(loading, "available_memory", lambda: 1000)
+    size = (folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr(loading, "available_memory", lambda: 0.7 * size)
     with pytest.raises(ValueError, match="Choose a smaller model"):
-        LLM(folder, device="cpu")
+        harsh_llm(folder)
+    tiny_model("llama").bfloat16().save_pretrained(folder)
+    harsh_llm(folder)  # the CPU path keeps 16 bits as they are; these two widen them
+    for load in (
+        lambda: harsh_llm(folder, attention_backend="reference"),
+        lambda: load_reference(folder),
+    ):
+        with pytest.raises(ValueError, match="Choose a smaller model"):
+            load()
 
 
 def hub_error(endpoint, cache):
@@ -191,6 +202,16 @@ def dead_endpoint():
 
 def test_no_network(dead_endpoint, tmp_path):
     assert "cannot be reached" in hub_error(dead_endpoint, tmp_path)
+
+
+@pytest.mark.hub
+def test_what_we_downloaded_ourselves_is_found_offline(dead_endpoint, tmp_path):
+    script = "from minipaged.source import Source; import sys"
+    script += "; print(Source(sys.argv[1], None, False).file('generation_config.json'))"
+    online = run_python("-c", script, DEFAULT_MODEL, HF_HUB_CACHE=str(tmp_path))
+    assert online.stdout.startswith(str(tmp_path)), online.stderr
+    environment = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": dead_endpoint}
+    assert run_python("-c", script, DEFAULT_MODEL, **environment).stdout == online.stdout
 
 
 @pytest.mark.hub

@@ -189,6 +189,7 @@ def test_unusable_logits_fail_one_request(llm, model, processor, message):
         *[("stop", value) for value in ("", [""], [1], 5)],
         *[("logit_bias", value) for value in ({-1: 1}, {1: math.nan}, {"1": 1}, [1])],
         ("n", 0),
+        ("max_new_tokens", 5),
         ("top_k", -2),
         ("min_p", 2),
         ("seed", 0.5),

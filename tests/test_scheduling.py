@@ -130,6 +130,36 @@ def test_aborts_are_harmless_at_any_time(model):
     assert engine.step() == []
 
 
+def test_an_abort_in_the_middle_of_a_step_waits_for_its_end(model):
+    def abort_the_other(input_ids, scores):
+        engine.abort_request("victim")
+        return scores
+
+    engine = harsh_llm(model).engine
+    engine.add_request(
+        "kept", as_prompt(random_ids(5)), greedy(9, logits_processors=[abort_the_other])
+    )
+    engine.add_request("victim", as_prompt(random_ids(7)), greedy(9))
+    (result,) = drain(engine).values()
+    assert result.outputs[0].token_ids == reference_greedy(model, random_ids(5), 9).token_ids
+    assert engine.stats().used_blocks == 0
+
+
+def test_the_output_of_an_interrupted_step_comes_with_the_next(model, monkeypatch):
+    engine = harsh_llm(model).engine
+    engine.add_request("a", as_prompt([1]), greedy(1))
+    update = engine._update
+
+    def update_then_interrupt(*arguments):
+        update(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine, "_update", update_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert drain(engine)["a"].finished
+
+
 def test_a_request_id_names_one_live_request(model):
     engine = harsh_llm(model).engine
     engine.add_request("a", as_prompt([1]))

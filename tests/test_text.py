@@ -54,7 +54,7 @@ def word_tokenizer(pieces, decoder):
 
 
 def detokenize(tokenizer, prompt, token_ids):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True, is_text=False)
     return [detokenizer.append(token_id) for token_id in token_ids], detokenizer.flush()
 
 
@@ -91,6 +91,13 @@ def test_llama_style_pieces_keep_their_spaces_and_characters():
             before = tokenizer.decode(prompt, skip_special_tokens=True)
             whole = tokenizer.decode(prompt + ids, skip_special_tokens=True)
             assert before + "".join(detokenize(tokenizer, prompt, ids)[0]) == whole
+    assert detokenize(tokenizer, [1], [4, 5, 6, 4, 5, 6, 4])[1] == BROKEN
+
+
+def test_a_replacement_character_in_the_prompt_stays_there(tiny_folder):
+    llm = harsh_llm(tiny_folder)
+    answer = llm.get_tokenizer().encode("ok", add_special_tokens=False)
+    assert generate(llm, f"a{BROKEN}", greedy(2, logits_processors=[forcing(answer)])).text == "ok"
 
 
 PIECES = ["</s>", "one", " tw", "o th", "ree"]
@@ -126,11 +133,13 @@ def test_stopping_streamed_or_not(tokens, options, text, reason):
     assert "".join(llm.stream(as_prompt([2]), params())) == text
 
 
-def test_a_tokenizer_that_fails_harms_only_that_request(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"logprobs": 0, "prompt_logprobs": 0}])
+def test_a_tokenizer_that_fails_harms_only_that_request(options, monkeypatch):
     tokenizer = word_tokenizer(PIECES, decoders.Fuse())
     engine = harsh_llm(tiny_model("llama"), tokenizer=tokenizer).engine
     for token in (3, 4):
-        engine.add_request(str(token), as_prompt([1]), greedy(1, logit_bias={token: 100}))
+        params = greedy(1, logit_bias={token: 100}, **options)
+        engine.add_request(str(token), as_prompt([token, 1, 1]), params)
     monkeypatch.setattr(tokenizer, "decode", lambda ids, **_: "".join(PIECES[:4][i] for i in ids))
     assert [result.outputs[0].finish_reason for result in engine.step()] == ["length", "error"]
     assert engine.stats().used_blocks == 0

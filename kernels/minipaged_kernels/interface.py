@@ -1,6 +1,5 @@
 """What a model may ask of a back end. `reference.py` is the specification of each operation."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -14,8 +13,7 @@ from torch import Tensor
 Array = Any
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """One step's tokens from all sequences, laid end to end with no padding.
 
     Sequence `s` owns rows `query_starts[s]` to `query_starts[s + 1]`. They are the last of its
@@ -28,6 +26,9 @@ class Batch:
     query_starts: Array  # [sequences + 1]
     context_lens: Array  # [sequences]
     block_tables: Array  # [sequences, most blocks] logical block -> physical block
+
+    def on(self, backend: "Backend") -> "Batch":
+        return Batch(*map(backend.array, self))
 
 
 class KVCache(NamedTuple):
@@ -103,6 +104,7 @@ class Backend(Protocol):
         """Rotate queries and keys, store keys and values in their slots, return the queries.
 
         [tokens, (heads + 2 * kv_heads) * head_size] -> [tokens, heads, head_size].
+        `qkv` may be overwritten.
         """
 
     def attention(

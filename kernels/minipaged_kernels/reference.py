@@ -111,9 +111,9 @@ class ReferenceBackend:
             q = queries[rows].unflatten(1, (kv_heads, -1)).to(self._wide)  # g heads share a KV head
 
             distance = batch.positions[rows, None] - stored  # [queries, keys]
-            hidden = (distance < 0) | (distance >= (window or length))
+            masked = (distance < 0) | (distance >= (window or length))
             scores = torch.einsum("qhgd,khd->hgqk", q, k) * scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1))
         return torch.cat(outputs).to(self.dtype)
 

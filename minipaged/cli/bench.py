@@ -49,7 +49,7 @@ def bench(
         checks.one_of("--peer", name, PEERS)
     if json_path:
         json_path.open("a").close()  # find out now, not after an hour, that it cannot be written
-    config = EngineConfig.from_options(engine)
+    config = EngineConfig(**engine)
     systems = ["minipaged", *dict.fromkeys(peer or (PEERS if against else []))]
 
     from minipaged.assembly import choose_max_model_len

@@ -62,8 +62,9 @@ def find_weight_files(source: Source) -> list[Path]:
         if whole := source.file(filename):
             return [whole]
         if source.file(index := f"{filename}.index.json"):
-            names = source.json(index).get("weight_map", {}).values()
-            return [_shard(source, name) for name in sorted(set(names))]
+            with explain_failure(f"Cannot read the weight_map of {index}"):
+                names = sorted(set(map(str, source.json(index)["weight_map"].values())))
+            return [_shard(source, name) for name in names]
     raise ValueError(f"Found neither model.safetensors nor pytorch_model.bin for {source.name!r}.")
 
 

@@ -8,6 +8,14 @@ from minipaged_kernels import Array, Batch, KVCache
 
 
 class GPT2:
+    @staticmethod
+    def check(config: Any) -> None:
+        """Refuse, before any weights are fetched, what could not be computed exactly."""
+        shape = ModelShape.from_config(config)
+        read_activation(config, "activation_function")
+        if not shape.heads * shape.head_size == shape.kv_heads * shape.head_size == config.n_embd:
+            raise ValueError(f"n_embd ({config.n_embd}) does not divide among the n_head heads.")
+
     def __init__(self, config: Any, weights: Weights) -> None:
         self.shape = shape = ModelShape.from_config(config)
         self.backend = weights.backend

@@ -10,6 +10,15 @@ from minipaged_kernels import Array, Batch, KVCache
 
 
 class Llama:
+    @staticmethod
+    def check(config: Any) -> None:
+        """Refuse, before any weights are fetched, what could not be computed exactly."""
+        shape = ModelShape.from_config(config)
+        rope_frequencies(config, shape.head_size)
+        read_activation(config, "hidden_act")
+        for index in range(shape.layers):
+            sliding_window(config, index)
+
     def __init__(self, config: Any, weights: Weights) -> None:
         self.shape = shape = ModelShape.from_config(config)
         self.backend = weights.backend
@@ -82,7 +91,10 @@ def sliding_window(config: Any, layer: int) -> int | None:
             # Transformers would apply it to the cache but not to the prompt.
             raise ValueError("sliding_window is not supported with model_type 'llama'.")
         return None
-    if config.model_type != "mistral":
+    if config.model_type == "mistral":
+        if getattr(config, "layer_types", None):  # Transformers reads that as another family
+            raise ValueError("layer_types is not supported with model_type 'mistral'.")
+    else:
         kind = config.layer_types[layer]
         checks.one_of("The model's layer_types", kind, ["full_attention", "sliding_attention"])
         if kind == "full_attention":

@@ -1,10 +1,10 @@
 """From a hub name, a folder or a loaded Transformers model to our own model definition."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import AutoConfig, GenerationConfig
 
 from minipaged import checks
@@ -17,7 +17,7 @@ from minipaged.source import Source, explain_failure
 from minipaged_kernels import Backend
 from minipaged_kernels.machine import available_memory
 
-FAMILIES: dict[str, Callable[[Any, Weights], Model]] = {
+FAMILIES: dict[str, type[GPT2 | Llama]] = {
     "gpt2": GPT2,
     "llama": Llama,
     "mistral": Llama,
@@ -63,17 +63,20 @@ class Pretrained:
         ids = [ids] if isinstance(ids, int) else ids or []
         return frozenset(i for i in ids if 0 <= i < self.config.vocab_size)
 
+    def require_memory(self, purpose: str, dtype: torch.dtype, widens: bool = True) -> None:
+        """Fail now, rather than be killed half-way. Unless it `widens`, 16 bits stay 16 bits."""
+        stored = (self.config.dtype or torch.float32).itemsize
+        kept = dtype.itemsize if widens else min(dtype.itemsize, stored)
+        size = sum(path.stat().st_size for path in find_weight_files(self.origin)) * kept / stored
+        if size > (available := available_memory()):
+            raise ValueError(
+                f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
+                "is available. Choose a smaller model."
+            )
+
     def load(self, backend: Backend) -> Model:
         if isinstance(self.origin, Source):
-            paths = find_weight_files(self.origin)
-            size, available = sum(path.stat().st_size for path in paths), available_memory()
-            may_shrink = 1 if self.config.dtype and self.config.dtype.itemsize == 2 else 2
-            if backend.device.type == "cpu" and size / may_shrink > available:
-                raise ValueError(
-                    f"The weights take {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB "
-                    "of memory is available. Choose a smaller model."
-                )
-            checkpoint = Checkpoint.from_files(paths)
+            checkpoint = Checkpoint.from_files(find_weight_files(self.origin))
         else:
             checkpoint = Checkpoint.from_model(self.origin)
         return FAMILIES[self.config.model_type](self.config, Weights(checkpoint, backend))
@@ -95,3 +98,4 @@ def _check_options(config: Any, trust_remote_code: bool) -> None:
     checks.one_of("The model's is_causal", getattr(config, "is_causal", True), [True])
     if trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         raise ValueError("The model's auto_map names code of its own, which is not supported.")
+    FAMILIES[config.model_type].check(config)

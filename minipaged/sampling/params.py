@@ -11,6 +11,7 @@ from minipaged import checks
 LogitsProcessor = Callable[[Any, Any], Any]
 
 
+@checks.known_options("SamplingParams")
 @dataclass(kw_only=True)
 class SamplingParams:
     n: int = 1

@@ -1,73 +1,93 @@
 """Choosing the next token for every sequence of a step, in Transformers' order:
 
 logit bias -> penalties -> min_tokens -> logits_processors -> temperature -> top-k, top-p, min-p
+
+Each stage treats the whole batch at once, so a GPU is waited for only when the tokens come back.
 """
 
 import hashlib
+import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minipaged.outputs import Logprobs
-from minipaged.request import Choice
-from minipaged.sampling.logprobs import top_logprobs
+from minipaged.request import Choice, Sample
+from minipaged.sampling.logprobs import rank_tokens
 from minipaged_kernels import Backend, Draw
 
 GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 
-class Sample(NamedTuple):
-    token_id: int
-    logprobs: Logprobs | None
+def sample(choices: list[Choice], logits: Tensor, backend: Backend) -> dict[Choice, Sample]:
+    """`logits` is [choices, vocabulary], and is overwritten."""
+    counts = [choice.request.params.logprobs for choice in choices]
+    logprobs = logits.log_softmax(-1) if any(count is not None for count in counts) else None
 
-
-def sample(
-    choices: list[Choice], logits: Tensor, backend: Backend
-) -> dict[Choice, Sample | Exception]:
-    """`logits` is [choices, vocabulary], and is overwritten. A failure stays with its choice."""
-    results: dict[Choice, Sample | Exception] = {}
-    raw_logits = {}
-    for choice, row in zip(choices, logits, strict=True):
-        if choice.request.params.logprobs is not None:
-            raw_logits[choice] = row.clone()
-        try:
-            adjust(choice, row)
-        except Exception as error:  # a logits processor is the user's code
-            results[choice] = error
-
+    adjust(choices, logits, backend, logit_bias, torch.add)
+    adjust(choices, logits, backend, repetition_penalty, discourage)
+    adjust(choices, logits, backend, count_penalties, torch.add)
+    for row, choice in enumerate(choices):
+        if choice.request.params.logits_processors:
+            with choice.containing_errors():  # this is the user's code
+                run_processors(choice, logits[row])
     token_ids = backend.sample(logits, [plan_draw(choice, logits.shape[1]) for choice in choices])
 
-    for choice, token_id in zip(choices, token_ids, strict=True):
-        request, logprobs = choice.request, None
-        if token_id < 0:
-            problem = "No token can be sampled: the logits hold NaN, or every token is ruled out."
-            results.setdefault(choice, ValueError(problem))
-            continue
-        if (count := request.params.logprobs) is not None:
-            logprobs = top_logprobs(raw_logits[choice], token_id, count, request.tokenizer)
-        results.setdefault(choice, Sample(token_id, logprobs))
-    return results
+    ranked = [None] * len(choices) if logprobs is None else rank_tokens(logprobs, token_ids, counts)
+    return dict(zip(choices, map(Sample, token_ids, ranked), strict=True))
 
 
-def adjust(choice: Choice, logits: Tensor) -> None:
-    """Apply, in place, all that depends on this sequence's history. `logits` is [vocabulary]."""
-    request, params = choice.request, choice.request.params
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:  # counts the prompt too
-        seen, penalty = list(set(choice.sequence.token_ids)), params.repetition_penalty
-        scores = logits[seen]
-        logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
-    if params.presence_penalty or params.frequency_penalty:  # these count the output alone
-        counts = Counter(choice.token_ids)
-        times = logits.new_tensor(list(counts.values()))
-        logits[list(counts)] -= params.presence_penalty + params.frequency_penalty * times
+def adjust(
+    choices: list[Choice],
+    logits: Tensor,
+    backend: Backend,
+    amounts_for: Callable[[Choice], Mapping[int, float]],
+    combine: Callable[[Tensor, Tensor], Tensor],
+) -> None:
+    """Set `logit = combine(logit, amount)` for each token that `amounts_for` names."""
+    vocab_size = logits.shape[1]
+    amounts = {
+        row * vocab_size + token_id: amount
+        for row, choice in enumerate(choices)
+        for token_id, amount in amounts_for(choice).items()
+    }
+    if amounts:
+        where = torch.as_tensor(backend.array(np.fromiter(amounts, np.int64)))
+        by = torch.as_tensor(backend.array(np.fromiter(amounts.values(), np.float32)))
+        flat = logits.view(-1)
+        flat[where] = combine(flat[where], by)
+
+
+def logit_bias(choice: Choice) -> Mapping[int, float]:
+    return choice.request.params.logit_bias or {}
+
+
+def repetition_penalty(choice: Choice) -> Mapping[int, float]:
+    """For every token seen, the prompt's included."""
+    penalty = choice.request.params.repetition_penalty
+    return {} if penalty == 1 else dict.fromkeys(choice.sequence.token_ids, penalty)
+
+
+def discourage(logits: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(logits < 0, logits * penalty, logits / penalty)
+
+
+def count_penalties(choice: Choice) -> Mapping[int, float]:
+    """What depends on counting the output: presence, frequency and `min_tokens`."""
+    params, amounts = choice.request.params, {}
+    if params.presence_penalty or params.frequency_penalty:
+        for token_id, times in Counter(choice.token_ids).items():
+            amounts[token_id] = -params.presence_penalty - params.frequency_penalty * times
     if choice.num_generated < params.min_tokens:
-        logits[list(request.end_token_ids)] = -torch.inf
-    for processor in params.logits_processors or ():
-        input_ids = torch.tensor([choice.sequence.token_ids], device=logits.device)
+        amounts |= dict.fromkeys(choice.request.end_token_ids, -math.inf)
+    return amounts
+
+
+def run_processors(choice: Choice, logits: Tensor) -> None:
+    input_ids = torch.tensor([choice.sequence.token_ids], device=logits.device)
+    for processor in choice.request.params.logits_processors or ():
         scores = processor(input_ids, logits[None].clone())
         if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
             raise ValueError(f"A logits processor must return a [1, {len(logits)}] tensor.")
@@ -77,11 +97,11 @@ def adjust(choice: Choice, logits: Tensor) -> None:
 def plan_draw(choice: Choice, vocab_size: int) -> Draw:
     params = choice.request.params
     return Draw(
-        0.0 if params.temperature < GREEDY_BELOW else params.temperature,
-        params.top_k if 0 < params.top_k < vocab_size else vocab_size,
-        max(params.top_p, 1e-30),  # float32 would round less to 0
-        params.min_p,
-        uniform(choice.request.seed, choice.index, len(choice.sequence)),
+        temperature=0.0 if params.temperature < GREEDY_BELOW else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < vocab_size else vocab_size,
+        top_p=max(params.top_p, 1e-30),  # float32 would round less to 0
+        min_p=params.min_p,
+        uniform=uniform(choice.request.seed, choice.index, len(choice.sequence)),
     )
 
 

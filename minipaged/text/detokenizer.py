@@ -12,27 +12,34 @@ LOOK_BACK = 16  # tokens; a character has at most four
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, is_text: bool
+    ) -> None:
+        """`is_text`: the prompt came as a string, so it cannot end in half a character."""
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._window = self._context(prompt)
-        self._num_shown = len(self._decode(self._window).rstrip(BROKEN))  # characters of the window
+        text = self._decode(self._window)
+        self._num_shown = len(text if is_text else text.rstrip(BROKEN))  # characters of the window
+        self._num_settled = len(self._window) if self._num_shown == len(text) else 0  # its tokens
 
     def append(self, token_id: int) -> str:
         """The whole characters that this token adds."""
         self._window.append(token_id)
         text = self._decode(self._window)
-        whole = text.rstrip(BROKEN)
-        new = whole[self._num_shown :]
+        new = text.rstrip(BROKEN)[self._num_shown :]
         self._num_shown += len(new)
-        if len(self._window) > LOOK_BACK and whole == text:
-            self._window = self._context(self._window)
-            self._num_shown = len(self._decode(self._window))
+        if not text.endswith(BROKEN):
+            if len(self._window) > LOOK_BACK:
+                self._window = self._context(self._window)
+                self._num_shown = len(self._decode(self._window))
+            self._num_settled = len(self._window)
         return new
 
     def flush(self) -> str:
-        """What is left when no more tokens will come: the mark of an unfinished character."""
-        return self._decode(self._window)[self._num_shown :]
+        """What is left when no more tokens will come: the marks of an unfinished character."""
+        tail = self._decode(self._window[self._num_settled :])
+        return tail[len(tail.rstrip(BROKEN)) :]
 
     def _context(self, token_ids: list[int]) -> list[int]:
         """The shortest ending that has text, and starts at the start of a character."""

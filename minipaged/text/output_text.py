@@ -1,25 +1,21 @@
 """The text of one answer as it grows, cut at the first stop string."""
 
-from minipaged.sampling.params import SamplingParams
+from collections.abc import Iterable
+
 from minipaged.text.detokenizer import Detokenizer
-from minipaged.text.tokenizer import Tokenizer
 
 
 class OutputText:
     """`visible` only ever grows: an ending that may become a stop string is held back."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, prompt: list[int], params: SamplingParams
+        self, detokenizer: Detokenizer | None, stops: Iterable[str] | None, include_stop: bool
     ) -> None:
         self.visible = ""
         self._held = ""
-        self._stops = list(params.stop or ())
-        self._include_stop = params.include_stop_str_in_output
-        self._detokenizer = (
-            None
-            if tokenizer is None
-            else Detokenizer(tokenizer, prompt, params.skip_special_tokens)
-        )
+        self._detokenizer = detokenizer
+        self._stops = list(stops or ())
+        self._include_stop = include_stop
 
     def append(self, token_id: int, may_stop: bool) -> str | None:
         """Add a token. Returns the stop string that it completes, if any."""

@@ -47,5 +47,5 @@ class SentencePieceTokenizer(SentencePieceBackend):
             if not is_special:
                 pieces.append(piece)
             elif not skip_special_tokens:
-                pieces += piece  # spelled out, since SentencePiece would drop the piece itself
+                pieces.extend(list(piece))  # letter by letter: SentencePiece would drop it whole
         return self.sp_model.decode_pieces(pieces) if pieces else ""

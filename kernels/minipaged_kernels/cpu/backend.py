@@ -48,13 +48,15 @@ class CpuBackend:
         )
 
     def add_rms_norm(self, residual: ndarray, x: ndarray, weight: ndarray, eps: float) -> ndarray:
-        return self.add_layer_norm(residual, x, weight, _NO_BIAS, eps)
+        out = np.empty(x.shape, np.float32)
+        rowwise.add_norm(residual, x, weight, _NO_BIAS, eps, False, out)
+        return out
 
     def add_layer_norm(
         self, residual: ndarray, x: ndarray, weight: ndarray, bias: ndarray, eps: float
     ) -> ndarray:
         out = np.empty(x.shape, np.float32)
-        rowwise.add_norm(residual, x, weight, bias, eps, out)
+        rowwise.add_norm(residual, x, weight, bias, eps, True, out)
         return out
 
     def norm_heads(self, qkv: ndarray, weight: ndarray, eps: float) -> None:

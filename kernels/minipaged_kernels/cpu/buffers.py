@@ -23,4 +23,5 @@ def keep_freed_memory() -> None:
 
     It keeps freed memory up to the size of the largest block freed so far, if that is under 32 MB.
     """
-    np.empty(31 * 2**20, np.uint8)
+    block = np.empty(31 * 2**20, np.uint8)
+    del block

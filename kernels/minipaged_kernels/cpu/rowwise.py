@@ -16,17 +16,18 @@ def add_norm(
     residual: np.ndarray,
     x: np.ndarray,
     weight: np.ndarray,
-    bias: np.ndarray,  # empty for an RMS norm
+    bias: np.ndarray,  # may be empty
     eps: float,
+    centre: bool,  # a layer norm subtracts the mean; an RMS norm does not
     out: np.ndarray,
 ) -> None:
     size = x.shape[1]
     for row in prange(len(x)):
         for i in range(size):
             residual[row, i] += x[row, i]
-        total, result = address(residual[row]), address(out[row])
-        mean = _mean(total, size) if len(bias) else np.float32(0)
-        _normalise(result, total, mean, address(weight), size, eps)
+        summed, result = address(residual[row]), address(out[row])
+        mean = _mean(summed, size) if centre else np.float32(0)
+        _normalise(result, summed, mean, address(weight), size, eps)
         for i in range(len(bias)):
             out[row, i] += bias[i]
 
