@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -19,6 +19,13 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/minipaged bench --against
+
+# Installs nothing and needs no network: it uses $(PYTHON) as it is, with this checkout on its path.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch sees no GPU.")'
+	$(PYTHON) -m pytest -m '(gpu or triton) and not hub' --durations=5
+	$(PYTHON) -m minipaged.bench.gpu $(BENCH_FLAGS)
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take the CPU build:
 # from pip's own sources if they have it, else from PyTorch's.

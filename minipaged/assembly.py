@@ -8,49 +8,52 @@ import torch
 
 from minipaged import checks
 from minipaged.config import EngineConfig
+from minipaged.devices import choose_backend, choose_device, choose_dtype, fall_back
 from minipaged.engine import Engine
+from minipaged.graphs import CudaRunner, cuda_graph_recorder, on_device
 from minipaged.memory.manager import BlockManager
-from minipaged.models.base import Model
+from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
 from minipaged.runner import Runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
-from minipaged.source import Source
+from minipaged.sizing import choose_num_blocks, cpu_budget, gpu_budget
+from minipaged.source import Source, summarise
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 from minipaged.validator import Validator
 from minipaged_kernels import Backend, Draw
-from minipaged_kernels.machine import available_memory
-from minipaged_kernels.reference import ReferenceBackend
 
 logger = logging.getLogger("minipaged")
 
-CPU_TOKEN_BUDGET = 512  # more is no faster, and keeps running streams waiting longer
+# Tokens in a step. More is no faster, and keeps running streams waiting longer.
+TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
 
 
 @torch.no_grad()
 def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
+    device = choose_device(config)
     # Whatever can be refused from the description is refused before the weights are fetched.
     pretrained = Pretrained.open(model_or_name, config.revision, config.trust_remote_code)
     max_model_len = choose_max_model_len(config, pretrained)
-    backend = choose_backend(config)
+    token_budget = config.max_num_batched_tokens or TOKEN_BUDGET[device.type]
     tokenizer = choose_tokenizer(config, pretrained)
-    if isinstance(pretrained.origin, Source):
-        dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
-        pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
-    model = pretrained.load(backend)
 
-    num_blocks = choose_num_blocks(config, model, max_model_len)
-    runner = Runner(model, num_blocks, config.block_size)
-    warm_up(runner)
-    blocks = BlockManager(num_blocks, config.block_size, config.enable_prefix_caching)
-    token_budget = config.max_num_batched_tokens or CPU_TOKEN_BUDGET
+    dtype = choose_dtype(config, device, pretrained.config)
+    with on_device(device):
+        backend = choose_backend(config, device, dtype, ModelShape.from_config(pretrained.config))
+        if device.type == "cpu":
+            runner = start_on_cpu(config, pretrained, backend, dtype, max_model_len)
+        else:
+            runner = start_on_gpu(config, pretrained, backend, token_budget, max_model_len)
+
+    blocks = BlockManager(runner.num_blocks, config.block_size, config.enable_prefix_caching)
     validator = Validator(
         tokenizer,
-        vocab_size=model.shape.vocab_size,
+        vocab_size=pretrained.config.vocab_size,
         max_model_len=max_model_len,
-        pool_slots=num_blocks * config.block_size,
+        pool_slots=runner.num_blocks * config.block_size,
         end_token_ids=pretrained.end_token_ids,
         default_params=default_params(pretrained.generation_config),
         seed=config.seed,
@@ -58,21 +61,58 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     return Engine(validator, Scheduler(blocks, config.max_num_seqs, token_budget), runner)
 
 
+def start_on_cpu(
+    config: EngineConfig,
+    pretrained: Pretrained,
+    backend: Backend,
+    dtype: torch.dtype,
+    max_model_len: int,
+) -> Runner:
+    if isinstance(pretrained.origin, Source):
+        pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
+    model = pretrained.load(backend)
+    num_blocks = choose_num_blocks(config, model, max_model_len, *cpu_budget())
+    runner = Runner(model, num_blocks, config.block_size)
+    if backend.name == "cpu":  # one token, so that kernels compile now and not during a request
+        hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
+        draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
+        backend.sample(runner.logits(hidden, [0]), [draw])
+    return runner
+
+
+def start_on_gpu(
+    config: EngineConfig,
+    pretrained: Pretrained,
+    backend: Backend,
+    token_budget: int,
+    max_model_len: int,
+) -> Runner:
+    try:
+        before = torch.cuda.memory_allocated()
+        model = pretrained.load(backend)
+        weight_bytes = torch.cuda.memory_allocated() - before
+        budget = gpu_budget(config, model, weight_bytes, token_budget, max_model_len)
+        num_blocks = choose_num_blocks(config, model, max_model_len, *budget)
+        runner = CudaRunner(model, num_blocks, config.block_size)
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            "The GPU has too little memory for this model and its largest step. Choose a smaller "
+            "model or a 16-bit dtype, or lower max_num_batched_tokens and max_num_seqs."
+        ) from error
+    if backend.name == "triton" and not config.enforce_eager:
+        try:
+            most_sequences = min(config.max_num_seqs, token_budget)
+            runner.record_graphs(most_sequences, max_model_len, cuda_graph_recorder())
+        except Exception as error:
+            fall_back(f"CUDA graphs cannot be used ({summarise(error)})", "Running without them")
+    return runner
+
+
 def choose_max_model_len(config: EngineConfig, pretrained: Pretrained) -> int:
     limit, reason = context_limit(pretrained.config)
     if config.max_model_len and config.max_model_len > limit:
         raise ValueError(f"max_model_len can be at most {limit}: {reason}.")
     return config.max_model_len or limit
-
-
-def choose_backend(config: EngineConfig) -> Backend:
-    checks.one_of("device", config.device, ["auto", "cpu"])
-    dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
-    if config.attention_backend == "reference":
-        return ReferenceBackend(torch.device("cpu"), dtype)
-    from minipaged_kernels.cpu import CpuBackend
-
-    return CpuBackend(dtype)
 
 
 def choose_tokenizer(config: EngineConfig, pretrained: Pretrained) -> Tokenizer | None:
@@ -92,44 +132,6 @@ def choose_tokenizer(config: EngineConfig, pretrained: Pretrained) -> Tokenizer 
     if not hasattr(tokenizer, "apply_chat_template"):
         checks.reject("tokenizer", "a name, a folder or a Transformers tokenizer", tokenizer)
     return tokenizer
-
-
-def choose_num_blocks(config: EngineConfig, model: Model, max_model_len: int) -> int:
-    block_bytes = config.block_size * model.shape.kv_bytes_per_token(model.backend.dtype)
-    available = available_memory()
-    if config.num_blocks:
-        num_blocks = config.num_blocks
-    elif config.kv_cache_memory_bytes:
-        num_blocks = config.kv_cache_memory_bytes // block_bytes
-    else:
-        ever_needed = config.max_num_seqs * -(-max_model_len // config.block_size)
-        num_blocks = min(available // 4 // block_bytes, ever_needed)
-
-    size, tokens = num_blocks * block_bytes, num_blocks * config.block_size
-    if size > available:
-        raise ValueError(
-            f"A KV pool of {size / 1e9:,.1f} GB does not fit in the {available / 1e9:.1f} GB of "
-            "memory available. Lower num_blocks or kv_cache_memory_bytes."
-        )
-    if tokens < 2:
-        raise ValueError(
-            f"The KV pool is too small to use: a block takes {block_bytes:,} bytes. "
-            "Raise num_blocks or kv_cache_memory_bytes."
-        )
-    logger.info(f"KV pool: {tokens:,} tokens in {num_blocks:,} blocks, up to {size / 1e9:.2f} GB.")
-    if tokens < max_model_len:
-        logger.warning(
-            f"The KV pool holds {tokens:,} tokens, fewer than max_model_len ({max_model_len:,}). "
-            "No sequence can be longer than the pool."
-        )
-    return num_blocks
-
-
-def warm_up(runner: Runner) -> None:
-    """Run one token, so that kernels compile now rather than during the first request."""
-    hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
-    draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
-    runner.backend.sample(runner.logits(hidden, [0]), [draw])
 
 
 def default_params(generation_config: Any) -> SamplingParams:

@@ -7,6 +7,7 @@ from minipaged import checks
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_BACKENDS = ["auto", "reference", "cpu", "triton"]
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -23,6 +24,7 @@ class EngineConfig:
     dtype: str = "auto"
     device: str = "auto"
     attention_backend: str = "auto"
+    enforce_eager: bool = False
     model_impl: str = "auto"
     tensor_parallel_size: int = 1
 
@@ -30,6 +32,7 @@ class EngineConfig:
     block_size: int = 16
     num_blocks: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
 
     # Scheduling
@@ -45,13 +48,19 @@ class EngineConfig:
         self.dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(self.dtype, self.dtype)
         checks.one_of("dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
-        checks.one_of("attention_backend", self.attention_backend, ["auto", "reference", "cpu"])
+        checks.one_of("attention_backend", self.attention_backend, _BACKENDS)
         checks.one_of("model_impl", self.model_impl, ["auto", "native"])
         checks.one_of("tensor_parallel_size", self.tensor_parallel_size, [1])
         checks.one_of("preemption_mode", self.preemption_mode, ["recompute"])
-        for name in ("skip_tokenizer_init", "trust_remote_code", "enable_prefix_caching"):
+        for name in (
+            "skip_tokenizer_init",
+            "trust_remote_code",
+            "enable_prefix_caching",
+            "enforce_eager",
+        ):
             checks.flag(name, getattr(self, name))
 
+        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         self.block_size = checks.integer("block_size", self.block_size, 1, 256)
         self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
         for name in ("num_blocks", "kv_cache_memory_bytes", "max_num_batched_tokens"):

@@ -34,14 +34,16 @@ class Difference:
         return self.gap <= TIE
 
 
-def load_reference(model: str, revision: str | None = None) -> Any:
+def load_reference(
+    model: str, revision: str | None = None, dtype: torch.dtype = torch.float32
+) -> Any:
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
-    pretrained.require_memory("Hugging Face's float32 model", torch.float32)
+    pretrained.require_memory("Hugging Face's model", dtype)
     source = pretrained.origin
     # Without the dtype, Transformers computes in whatever the checkpoint is stored in.
     with explain_failure(f"Transformers cannot load {source.name!r}"):
         loader = AutoModelForCausalLM.from_pretrained
-        return loader(source.name, dtype=torch.float32, **source.options).eval()
+        return loader(source.name, dtype=dtype, **source.options).eval()
 
 
 def reference_greedy(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Greedy:

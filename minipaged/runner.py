@@ -15,6 +15,7 @@ class Runner:
     def __init__(self, model: Model, num_blocks: int, block_size: int) -> None:
         self.model = model
         self.backend = model.backend
+        self.num_blocks = num_blocks
         self.block_size = block_size
         self.bytes_per_block = block_size * model.shape.kv_bytes_per_token(self.backend.dtype)
         shape = model.shape

@@ -1,9 +1,21 @@
 import os
 
 import pytest
+import torch
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-pytest.register_assert_rewrite("harness")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # now, before any test imports Transformers
+pytest.register_assert_rewrite("harness", "kernel_checks")
+
+
+def pytest_runtest_setup(item):
+    from minipaged_kernels.gpu import has_triton
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("triton") and not has_triton():
+        pytest.skip("Triton exists for Linux only")
 
 
 @pytest.fixture(params=["reference", "cpu"])

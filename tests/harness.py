@@ -12,6 +12,7 @@ from minipaged.parity import reference_greedy
 
 ROOT = Path(__file__).parent.parent
 MAX_STEPS = 3000
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def harsh_llm(model, **options):

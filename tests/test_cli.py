@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from harness import generate, greedy, harsh_llm, run_python
 from minipaged import parity
 from minipaged.bench import measure
+from minipaged.bench.systems import Setup
 from minipaged.bench.workloads import WORKLOADS, Job
 from minipaged.cli import app
 from minipaged.cli.console import printable
@@ -119,7 +120,9 @@ def test_bench_against_every_peer(tiny_folder, tmp_path):
 
 def test_bench_counts_the_tokens_that_come_back(tiny_folder):
     with pytest.raises(ValueError, match="returned 10 of 50 tokens"):
-        measure.run_once("minipaged", tiny_folder, {"max_model_len": 20}, [Job([1] * 10, 50)])
+        measure.run_once(
+            "minipaged", Setup(tiny_folder, {"max_model_len": 20}), [Job([1] * 10, 50)]
+        )
 
 
 def test_workloads_are_seeded_and_within_their_caps():
@@ -129,3 +132,10 @@ def test_workloads_are_seeded_and_within_their_caps():
     shared = WORKLOADS["shared-prefix"].jobs(1000, seed=0)
     assert len({tuple(job.prompt[:512]) for job in shared}) == 1
     assert len({tuple(job.prompt) for job in shared}) == 32
+
+
+@pytest.mark.parametrize("peer", ["hf-padded", "hf-continuous"])
+def test_a_slow_peer_can_be_cut_short(tiny_folder, peer):
+    jobs = [Job([1] * 10, 2000)] * 40
+    run = measure.run_once(peer, Setup(tiny_folder, {"device": "cpu"}, time_limit=1), jobs)
+    assert 0 < run.output_tokens < 40 * 2000

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from harness import ROOT, as_prompt, drain, generate, greedy, harsh_llm, run_python
-from minipaged import LLM, SamplingParams, assembly
+from minipaged import LLM, SamplingParams, sizing
 from minipaged.models.base import ModelShape
 from tiny import VOCAB_SIZE, tiny_model
 
@@ -113,6 +113,8 @@ def test_close_frees_the_model_and_the_pool(tiny_folder):
         ({"block_size": 257}, "block_size"),
         ({"dtype": "int8"}, "dtype"),
         ({"device": "tpu"}, "device"),
+        ({"device": "cuda:63"}, "sees .* GPUs"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),
         ({"attention_backend": "flash"}, "attention_backend"),
         ({"max_num_batched_tokens": 0}, "max_num_batched_tokens"),
         ({"max_model_len": 2049}, "at most 2048"),
@@ -136,7 +138,7 @@ def test_the_size_of_the_pool(tiny_folder, monkeypatch, caplog):
     assert num_blocks(max_num_seqs=3, max_model_len=40) == 9
     assert num_blocks(kv_cache_memory_bytes=200 * BYTES_PER_BLOCK + 1) == 200
     assert "fewer than max_model_len" not in caplog.text
-    monkeypatch.setattr(assembly, "available_memory", lambda: 40 * BYTES_PER_BLOCK)
+    monkeypatch.setattr(sizing, "available_memory", lambda: 40 * BYTES_PER_BLOCK)
     with caplog.at_level(logging.INFO, "minipaged"):
         assert num_blocks() == 10
     assert "KV pool: 160 tokens" in caplog.text

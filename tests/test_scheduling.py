@@ -182,8 +182,8 @@ def test_ctrl_c_on_any_line_of_the_bookkeeping_leaks_nothing(model):
             nonlocal lines
             if not frame.f_code.co_filename.endswith(files):
                 return None
-            lines += 1
-            if lines == interrupt_at:
+            lines += event == "line"
+            if lines == interrupt_at and event == "line":
                 signal.raise_signal(signal.SIGINT)
             return trace
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
@@ -31,7 +32,12 @@ class ReferenceBackend:
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
 
     def array(self, data: Tensor | ndarray) -> Tensor:
-        return torch.as_tensor(data, device=self.device)
+        tensor = torch.as_tensor(data)
+        if self.device.type == "cuda" and tensor.is_cpu:
+            # From pinned memory the copy need not be waited for. Each gets a buffer of its own,
+            # which torch does not reuse until the copy is done.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
@@ -118,23 +124,29 @@ class ReferenceBackend:
         return torch.cat(outputs).to(self.dtype)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        best, best_token = logits.max(-1)
-        temperature, top_k, top_p, min_p, uniform = logits.new_tensor(draws).split(1, dim=1)
-        weights = ((logits - best[:, None]) / temperature).exp()  # the best token weighs 1
+        best, tokens = logits.max(-1)
+        if any(draw.temperature for draw in draws):
+            settings = self.array(np.array(draws, np.float32))
+            temperature, top_k, top_p, min_p, uniform = settings.split(1, dim=1)
+            weights = ((logits - best[:, None]) / temperature).exp()  # the best token weighs 1
+            if any(draw.top_k < logits.shape[1] or draw.top_p < 1 for draw in draws):
+                weights = keep_top(logits, weights, top_k.long(), top_p)
+            weights = weights * (weights >= min_p)
 
-        # Each filter sets a floor under the logits, in Transformers' order. Ties stay together.
-        ranked, order = logits.sort(-1, descending=True)
-        weights = weights * (logits >= ranked.gather(1, top_k.long() - 1))
-        mass = weights.gather(1, order).cumsum(-1)
-        last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-        weights = weights * ((logits >= ranked.gather(1, last)) | (top_p >= 1))
-        weights = weights * (weights >= min_p)
-
-        # Lay the weights end to end, and see on which one the random point falls.
-        ends = weights.double().cumsum(-1)
-        drawn = (ends <= uniform * ends[:, -1:]).sum(-1)
-        tokens = torch.where((temperature[:, 0] == 0) | best.isinf(), best_token, drawn)
+            # Lay the weights end to end, and see on which one the random point falls.
+            ends = weights.cumsum(-1, dtype=torch.float64)
+            drawn = ((ends > uniform * ends[:, -1:]) & (weights > 0)).byte().argmax(-1)
+            tokens = torch.where((temperature[:, 0] == 0) | best.isinf(), tokens, drawn)
         return torch.where(best > -torch.inf, tokens, -1).tolist()
+
+
+def keep_top(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Top-k, then top-p. Each sets a floor under the logits, so ties stay together."""
+    ranked, order = logits.sort(-1, descending=True)
+    weights = weights * (logits >= ranked.gather(1, top_k - 1))
+    mass = weights.gather(1, order).cumsum(-1)
+    last = (mass[:, :-1] < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+    return weights * ((logits >= ranked.gather(1, last)) | (top_p >= 1))
 
 
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:

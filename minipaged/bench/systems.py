@@ -1,67 +1,107 @@
 """The systems under test. Each loads a model, and gives a function from jobs to output tokens."""
 
+import math
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+import transformers
 
 from minipaged.bench.workloads import Job
+from minipaged.config import EngineConfig
+from minipaged.devices import choose_device, choose_dtype
 from minipaged.llm import LLM
 from minipaged.parity import load_reference
 from minipaged.sampling.params import SamplingParams
 
-Generate = Callable[[list[Job]], list[list[int]]]
+# (jobs, the `perf_counter` time after which a slow peer gives up) -> each job's tokens so far
+Generate = Callable[[list[Job], float], list[list[int]]]
 
-PADDED_BATCH = 16
-PAGE_SIZE = 32
+PADDED_BATCH = {"cpu": 16, "cuda": 64}
+CPU_PAGE_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    options: dict[str, Any] = field(default_factory=dict)  # of LLM; peers follow device and dtype
+    random_weights: bool = False  # then the model is a folder with a config alone
+    time_limit: float = math.inf  # seconds, for the Hugging Face peers
 
 
 @contextmanager
-def minipaged(model: str, options: dict[str, Any], jobs: list[Job]) -> Iterator[Generate]:
-    def generate(jobs: list[Job]) -> list[list[int]]:
+def minipaged(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+    def generate(jobs: list[Job], deadline: float) -> list[list[int]]:
         llm.reset_prefix_cache()
-        prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-        params = [
-            SamplingParams(temperature=0, max_tokens=job.output_length, ignore_eos=True)
-            for job in jobs
-        ]
-        return [out.outputs[0].token_ids for out in llm.generate(prompts, params, use_tqdm=False)]
+        return _generate_like_vllm(llm, SamplingParams, jobs)
 
-    with LLM(model, **options, skip_tokenizer_init=True) as llm:
+    model = _load_peer(setup) if setup.random_weights else setup.model
+    with LLM(model, **setup.options, skip_tokenizer_init=True) as llm:
+        del model
         yield generate
 
 
 @contextmanager
-def hf(model: str, options: dict[str, Any], jobs: list[Job]) -> Iterator[Generate]:
-    peer = _load_peer(model, options)
-    yield lambda jobs: _generate_padded(peer, jobs, batch_size=1)
+def vllm(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    import vllm
 
-
-@contextmanager
-def hf_padded(model: str, options: dict[str, Any], jobs: list[Job]) -> Iterator[Generate]:
-    peer = _load_peer(model, options)
-    yield lambda jobs: _generate_padded(peer, jobs, PADDED_BATCH)
-
-
-@contextmanager
-def hf_continuous(model: str, options: dict[str, Any], jobs: list[Job]) -> Iterator[Generate]:
-    def generate(jobs: list[Job]) -> list[list[int]]:
-        ids = [manager.add_request(job.prompt, max_new_tokens=job.output_length) for job in jobs]
-        outputs: dict[str, list[int]] = {}
-        while len(outputs) < len(ids) and manager.is_running():
-            if (result := manager.get_result(timeout=1)) and (result.is_finished() or result.error):
-                outputs[result.request_id] = result.generated_tokens
-        return [outputs.get(request_id, []) for request_id in ids]
-
-    peer = _load_peer(model, options)
-    # Room for every request at once. Left alone, it would take most of the machine's memory.
-    pages = sum((len(job.prompt) + job.output_length) // PAGE_SIZE + 2 for job in jobs)
-    settings = ContinuousBatchingConfig(
-        page_size=PAGE_SIZE, num_blocks=pages * 5 // 4 + 4, max_batch_tokens=256
+    llm = vllm.LLM(
+        setup.model,
+        skip_tokenizer_init=True,
+        load_format="dummy" if setup.random_weights else "auto",
+        dtype=setup.options.get("dtype", "auto"),
+        max_model_len=setup.options.get("max_model_len"),
     )
-    generation = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    yield lambda jobs, deadline: _generate_like_vllm(llm, vllm.SamplingParams, jobs)
+
+
+@contextmanager
+def hf(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+    peer = _load_peer(setup)
+    yield lambda jobs, deadline: _generate_padded(peer, jobs, deadline, batch_size=1)
+
+
+@contextmanager
+def hf_padded(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+    peer = _load_peer(setup)
+    batch_size = PADDED_BATCH[peer.device.type]
+    yield lambda jobs, deadline: _generate_padded(peer, jobs, deadline, batch_size)
+
+
+@contextmanager
+def hf_continuous(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+    def generate(jobs: list[Job], deadline: float) -> list[list[int]]:
+        outputs: dict[str, list[int]] = {}
+        for prompt, length in jobs:  # streamed, if unfinished requests' tokens will have to count
+            streaming = deadline < math.inf
+            outputs[manager.add_request(prompt, max_new_tokens=length, streaming=streaming)] = []
+        unfinished = set(outputs)
+        while unfinished and manager.is_running() and time.perf_counter() < deadline:
+            if (result := manager.get_result(timeout=0.1)) and result.request_id in unfinished:
+                outputs[result.request_id] = list(result.generated_tokens)
+                if result.is_finished() or result.error:
+                    unfinished.remove(result.request_id)
+        for request_id in unfinished:
+            manager.cancel_request(request_id)
+        return list(outputs.values())
+
+    peer = _load_peer(setup)
+    settings = transformers.ContinuousBatchingConfig()
+    if peer.device.type == "cpu":
+        # Room for every request at once. Left alone, it would take most of the machine's memory.
+        pages = sum((len(prompt) + length) // CPU_PAGE_SIZE + 2 for prompt, length in jobs)
+        page_size = (
+            "page_size" if hasattr(settings, "page_size") else "block_size"
+        )  # its older name
+        settings = transformers.ContinuousBatchingConfig(
+            num_blocks=pages * 5 // 4 + 4, max_batch_tokens=256, **{page_size: CPU_PAGE_SIZE}
+        )
+    generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
     with peer.continuous_batching_context_manager(
         generation_config=generation, continuous_batching_config=settings
     ) as manager:
@@ -73,27 +113,47 @@ SYSTEMS = {
     "hf": hf,
     "hf-padded": hf_padded,
     "hf-continuous": hf_continuous,
+    "vllm": vllm,
 }
 
 
-def _load_peer(model: str, options: dict[str, Any]) -> Any:
-    peer = load_reference(model, revision=options.get("revision"))
-    peer.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # no end token
+def _load_peer(setup: Setup) -> Any:
+    config = EngineConfig(**setup.options)
+    device = choose_device(config)
+    description = transformers.AutoConfig.from_pretrained(setup.model, revision=config.revision)
+    dtype = choose_dtype(config, device, description) if device.type == "cuda" else torch.float32
+    if setup.random_weights:
+        torch.manual_seed(0)
+        with device:
+            peer = transformers.AutoModelForCausalLM.from_config(description, dtype=dtype).eval()
+    else:
+        peer = load_reference(setup.model, config.revision, dtype).to(device)
+    peer.generation_config = transformers.GenerationConfig(pad_token_id=0)  # with no end token
     return peer
 
 
-def _generate_padded(peer: Any, jobs: list[Job], batch_size: int) -> list[list[int]]:
-    outputs = []
-    for first in range(0, len(jobs), batch_size):
-        batch = jobs[first : first + batch_size]
+def _generate_like_vllm(llm: Any, make_params: Any, jobs: list[Job]) -> list[list[int]]:
+    prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
+    params = [make_params(temperature=0, max_tokens=length, ignore_eos=True) for _, length in jobs]
+    return [list(out.outputs[0].token_ids) for out in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def _generate_padded(
+    peer: Any, jobs: list[Job], deadline: float, batch_size: int
+) -> list[list[int]]:
+    outputs: list[list[int]] = []
+    while len(outputs) < len(jobs) and (seconds_left := deadline - time.perf_counter()) > 0:
+        batch = jobs[len(outputs) : len(outputs) + batch_size]
         width = max(len(job.prompt) for job in batch)
         input_ids = [[0] * (width - len(job.prompt)) + job.prompt for job in batch]
         mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in batch]
         rows = peer.generate(
             torch.tensor(input_ids, device=peer.device),
             attention_mask=torch.tensor(mask, device=peer.device),
+            do_sample=False,
             max_new_tokens=max(job.output_length for job in batch),
+            max_time=seconds_left if seconds_left < math.inf else None,
         )
         for job, row in zip(batch, rows[:, width:].tolist(), strict=True):
             outputs.append(row[: job.output_length])
-    return outputs
+    return outputs + [[] for _ in jobs[len(outputs) :]]

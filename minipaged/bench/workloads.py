@@ -21,6 +21,10 @@ def fixed(length: int) -> Length:
     return lambda rng: length
 
 
+def uniform(low: int, high: int) -> Length:
+    return lambda rng: rng.randint(low, high)
+
+
 def log_normal(mean: float, cap: int) -> Length:
     mu = math.log(mean) - SIGMA**2 / 2
     return lambda rng: max(SHORTEST, min(cap, round(rng.lognormvariate(mu, SIGMA))))

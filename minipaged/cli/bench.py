@@ -2,21 +2,16 @@
 
 import dataclasses
 import json
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
 from minipaged import checks
 from minipaged.bench.workloads import WORKLOADS
 from minipaged.cli.options import ENGINE, Model, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-
-if TYPE_CHECKING:
-    from minipaged.bench.measure import Result
 
 PEERS = ["hf", "hf-padded", "hf-continuous"]
 
@@ -52,8 +47,13 @@ def bench(
     config = EngineConfig(**engine)
     systems = ["minipaged", *dict.fromkeys(peer or (PEERS if against else []))]
 
+    from minipaged.devices import choose_device
+
+    choose_device(config)  # before Transformers is imported
     from minipaged.assembly import choose_max_model_len
-    from minipaged.bench.measure import compare, environment
+    from minipaged.bench.measure import compare
+    from minipaged.bench.report import environment, throughput_table
+    from minipaged.bench.systems import Setup
     from minipaged.models.loading import Pretrained
 
     pretrained = Pretrained.open(model, config.revision, config.trust_remote_code)
@@ -67,31 +67,8 @@ def bench(
                 raise ValueError(problem)
             print(f"Skipped: {problem}")
             continue
-        results = compare(systems, model, engine, jobs, repeats, on_run=_announce)
-        Console().print(_table(name, results))
+        results = compare(systems, Setup(model, engine), jobs, repeats)
+        Console().print(throughput_table(name, results))
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]
         if json_path:  # after each workload, so that an interruption loses little
             json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-
-
-def _announce(system: str) -> None:
-    print(f"Running {system}...", file=sys.stderr, flush=True)
-
-
-def _table(workload: str, results: list["Result"]) -> Table:
-    ours = results[0]
-    table = Table(
-        "System",
-        title=f"{workload}: {ours.prompt_tokens:,} tokens in, {ours.output_tokens:,} out",
-    )
-    for heading in ("Tokens/s", "Ours / theirs", "Peak memory", "Equal to HF"):
-        table.add_column(heading, justify="right")
-    for result in results:
-        table.add_row(
-            result.system,
-            f"{result.tokens_per_second:.1f}",
-            "" if result is ours else f"{ours.tokens_per_second / result.tokens_per_second:.1f}x",
-            f"{result.peak_memory_bytes / 1e9:.2f} GB",
-            "" if result.equal_to_hf is None else f"{result.equal_to_hf} of {result.requests}",
-        )
-    return table

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
 
 from minipaged import checks
 from minipaged.models.base import Model
@@ -36,6 +35,8 @@ class Pretrained:
 
     @classmethod
     def open(cls, model: Any, revision: str | None, trust_remote_code: bool) -> "Pretrained":
+        from transformers import AutoConfig, GenerationConfig  # late: see `choose_device`
+
         if hasattr(model, "state_dict") and hasattr(model, "config"):
             _check_family(model.config.model_type, type(model).__name__)
             _check_options(model.config, trust_remote_code=False)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from minipaged import checks
 
@@ -21,6 +20,8 @@ def rope_frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
     if rope["rope_type"] == "default":
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
         return 1.0 / rope["rope_theta"] ** exponents, 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late: see `choose_device`
+
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     return frequencies, float(scale)
 

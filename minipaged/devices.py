@@ -1,0 +1,107 @@
+"""Choosing a device, a dtype and a back end that work on this machine."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+
+from minipaged import checks
+from minipaged.config import EngineConfig
+from minipaged.models.base import ModelShape
+from minipaged.source import summarise
+from minipaged_kernels import Backend
+from minipaged_kernels.gpu import has_triton, use_interpreter
+from minipaged_kernels.gpu.self_check import check_kernels
+from minipaged_kernels.reference import ReferenceBackend
+
+CPU = torch.device("cpu")
+AMPERE = (8, 0)  # the first cards with bfloat16, and the oldest that Triton supports
+
+
+class FallbackWarning(UserWarning):
+    """The fast path failed, and a slower one is in use. Tests and benchmarks make this an error."""
+
+
+def fall_back(cause: str, remedy: str) -> None:
+    warnings.warn(f"{cause}. {remedy}.", FallbackWarning, stacklevel=2)
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    """Call this before Transformers is imported, or Triton's interpreter cannot be switched on."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", config.device):
+        checks.reject("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", config.device)
+    if config.attention_backend == "triton" and not has_triton():
+        raise ValueError(
+            "attention_backend='triton' needs Triton, which is not installed. It exists for Linux "
+            "only; elsewhere, leave attention_backend at 'auto'."
+        )
+    if config.device.startswith("cuda"):
+        device = torch.device(config.device)
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(
+                f"device={config.device!r}, but torch sees {torch.cuda.device_count()} GPUs. "
+                f"Check the driver, and that torch ({torch.__version__}) is a CUDA build."
+            )
+        if config.attention_backend == "cpu":
+            raise ValueError(f"attention_backend='cpu' cannot run on device={config.device!r}.")
+        return device
+    if config.device == "auto" and config.attention_backend != "cpu" and _gpu_works():
+        return torch.device("cuda")
+    if config.attention_backend == "triton":
+        use_interpreter()
+    return CPU
+
+
+def _gpu_works() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except Exception as error:  # a card older than this build of torch, for one
+        fall_back(f"The GPU cannot be used ({summarise(error)})", "Running on the CPU")
+        return False
+    return True
+
+
+def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) -> torch.dtype:
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+    elif device.type == "cuda" and model_config.dtype in (torch.bfloat16, torch.float16):
+        dtype = model_config.dtype
+    else:
+        dtype = torch.float32
+    if dtype == torch.bfloat16 and _is_old_card(device):
+        remedy = "Using float16; if that overflows, pass dtype='float32'"
+        fall_back("This GPU has no native bfloat16", remedy)
+        return torch.float16
+    return dtype
+
+
+def choose_backend(
+    config: EngineConfig, device: torch.device, dtype: torch.dtype, shape: ModelShape
+) -> Backend:
+    wanted = config.attention_backend
+    if wanted == "reference":
+        return ReferenceBackend(device, dtype)
+    if device.type == "cpu" and wanted != "triton":
+        from minipaged_kernels.cpu import CpuBackend
+
+        return CpuBackend(dtype)
+    try:
+        if wanted == "auto" and _is_old_card(device):  # a failed compile can abort the process
+            raise RuntimeError("Triton supports compute capability 8.0 and up")
+        from minipaged_kernels.gpu.backend import TritonBackend
+
+        backend = TritonBackend(device, dtype)
+        if device.type == "cuda":
+            check_kernels(backend, shape.heads, shape.kv_heads, shape.head_size, config.block_size)
+        return backend
+    except Exception as error:
+        cause = f"The Triton kernels cannot be used here ({summarise(error)})"
+        fall_back(cause, "Using the reference back end, which is right but much slower")
+        return ReferenceBackend(device, dtype)
+
+
+def _is_old_card(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE

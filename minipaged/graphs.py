@@ -1,0 +1,117 @@
+"""CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one.
+
+A graph is tied to the addresses and shapes it was recorded with. So there is one for each of a few
+batch sizes, all reading the same static buffers, and a step is padded up to the next size.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minipaged.models.base import Model
+from minipaged.runner import Runner, flatten
+from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels import Batch
+from minipaged_kernels.gpu.self_check import require_close
+
+Forward = Callable[[], Tensor]
+Recorder = Callable[[Forward], Forward]  # from a function to the replay of its launches
+
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+
+class CudaRunner(Runner):
+    """Replays a graph for a step of decodes alone. Any other step runs eagerly."""
+
+    def __init__(self, model: Model, num_blocks: int, block_size: int) -> None:
+        super().__init__(model, num_blocks, block_size)
+        self.replays: dict[int, Forward] = {}
+
+    def record_graphs(self, most_sequences: int, max_length: int, record: Recorder) -> None:
+        """Raises, and keeps no graph, if recording fails or a replay differs from an eager step."""
+        largest = min(most_sequences, BATCH_SIZES[-1])
+        sizes = [size for size in BATCH_SIZES if size < largest] + [largest]
+        width = min(-(-max_length // self.block_size), self.num_blocks)
+        self.static = spare_rows(largest, width).on(self.backend)
+        try:
+            for size in reversed(sizes):  # largest first, so that the others reuse its memory
+                batch = first_rows(self.static, size)
+                self.replays[size] = record(partial(self.model.forward, batch, self.caches))
+            self._check_a_replay(min(4, largest, self.num_blocks), length=min(2, self.block_size))
+        except BaseException:
+            self.replays.clear()
+            raise
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        size = min((size for size in self.replays if size >= len(chunks)), default=None)
+        with on_device(self.backend.device):
+            if size is None or any(len(chunk) > 1 for chunk in chunks):
+                return super().run(chunks)
+            self._fill_buffers(flatten(chunks, self.block_size), size)
+            return self.replays[size]()[: len(chunks)]
+
+    def _fill_buffers(self, batch: Batch, size: int) -> None:
+        padded = spare_rows(size, batch.block_tables.shape[1])
+        for target, rows in zip(padded, batch, strict=True):
+            target[: len(rows)] = rows
+        # Table columns past this batch's width keep old numbers, which no context length reaches.
+        for buffer, new in zip(self.static, padded.on(self.backend), strict=True):
+            buffer[tuple(map(slice, new.shape))].copy_(new)
+
+    def _check_a_replay(self, count: int, length: int) -> None:
+        sequences = [Sequence([block] * length, block_table=[block]) for block in range(count)]
+        super().run([Chunk(sequence, 0, length) for sequence in sequences])
+        decodes = [Chunk(sequence, length - 1, length) for sequence in sequences]
+        eager = super().run(decodes)
+        require_close("A graph's replay", self.run(decodes), eager)
+
+    def close(self) -> None:
+        self.replays.clear()
+        super().close()
+        torch.cuda.empty_cache()
+
+
+def spare_rows(count: int, table_width: int) -> Batch:
+    """Decodes that touch no K/V: slot -1 is not written, and a context of 0 is not read."""
+    return Batch(
+        token_ids=np.zeros(count, np.int64),
+        positions=np.zeros(count, np.int64),
+        slots=np.full(count, -1, np.int64),
+        query_starts=np.arange(count + 1, dtype=np.int64),
+        context_lens=np.zeros(count, np.int64),
+        block_tables=np.zeros((count, table_width), np.int64),
+    )
+
+
+def first_rows(batch: Batch, count: int) -> Batch:
+    views = Batch(*(column[:count] for column in batch))
+    return views._replace(query_starts=batch.query_starts[: count + 1])
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Triton and graphs launch on the current GPU, wherever their tensors are."""
+    return torch.cuda.device(-1 if device.index is None else device.index)
+
+
+def cuda_graph_recorder() -> Recorder:
+    memory_pool = torch.cuda.graph_pool_handle()  # shared, as graphs never run at the same time
+    stream = torch.cuda.Stream()
+
+    def record(forward: Forward) -> Forward:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            forward()  # compiling kernels and setting up cuBLAS cannot be recorded
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=memory_pool, stream=stream):
+            output = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return record

@@ -1,0 +1,84 @@
+"""How many blocks the KV pool gets."""
+
+import logging
+
+import torch
+
+from minipaged.config import EngineConfig
+from minipaged.models.base import Model
+from minipaged.runner import Runner
+from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels import Draw
+from minipaged_kernels.machine import available_memory
+
+logger = logging.getLogger("minipaged")
+
+GPU_MARGIN = 512 * 2**20  # for CUDA graphs, and for gaps between allocations
+
+
+def cpu_budget() -> tuple[int, int]:
+    """The bytes that the pool gets by default, and the most that it may be given."""
+    available = available_memory()
+    return available // 4, available
+
+
+def gpu_budget(
+    config: EngineConfig, model: Model, weight_bytes: int, token_budget: int, max_model_len: int
+) -> tuple[int, int]:
+    """As `cpu_budget`. What the largest step needs is measured, by running one."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run_largest_step(model, config, token_budget, max_model_len)
+    reserve = torch.cuda.max_memory_allocated() - before + GPU_MARGIN
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    our_share = int(total * config.gpu_memory_utilization) - weight_bytes
+    return max(0, min(our_share, free) - reserve), max(0, free - reserve)
+
+
+def run_largest_step(
+    model: Model, config: EngineConfig, token_budget: int, max_model_len: int
+) -> None:
+    """Only its memory matters, so every table points at the one block there is."""
+    count = min(config.max_num_seqs, token_budget)
+    length = min(-(-token_budget // count), max_model_len)
+    sequence = Sequence([0] * length, block_table=[0] * -(-length // config.block_size))
+    runner = Runner(model, 1, config.block_size)
+    hidden = runner.run([Chunk(sequence, 0, length)] * count)
+    logits = runner.logits(hidden, list(range(count)))
+    logprobs = logits.log_softmax(-1)  # as if every request wanted them, and top-p too
+    model.backend.sample(
+        logprobs, [Draw(temperature=1, top_k=1, top_p=0.5, min_p=0, uniform=0)] * count
+    )
+
+
+def choose_num_blocks(
+    config: EngineConfig, model: Model, max_model_len: int, default_bytes: int, most_bytes: int
+) -> int:
+    block_bytes = config.block_size * model.shape.kv_bytes_per_token(model.backend.dtype)
+    if config.num_blocks:
+        num_blocks = config.num_blocks
+    elif config.kv_cache_memory_bytes:
+        num_blocks = config.kv_cache_memory_bytes // block_bytes
+    else:
+        ever_needed = config.max_num_seqs * -(-max_model_len // config.block_size)
+        num_blocks = min(default_bytes // block_bytes, ever_needed)
+
+    size, tokens = num_blocks * block_bytes, num_blocks * config.block_size
+    if size > most_bytes:
+        raise ValueError(
+            f"A KV pool of {size / 1e9:,.1f} GB does not fit in the {most_bytes / 1e9:.1f} GB of "
+            "memory available. Lower num_blocks or kv_cache_memory_bytes."
+        )
+    if tokens < 2:
+        raise ValueError(
+            f"The KV pool is too small to use: a block takes {block_bytes:,} bytes. Raise "
+            "num_blocks, kv_cache_memory_bytes or gpu_memory_utilization, or free some memory."
+        )
+    logger.info(f"KV pool: {tokens:,} tokens in {num_blocks:,} blocks, up to {size / 1e9:.2f} GB.")
+    if tokens < max_model_len:
+        logger.warning(
+            f"The KV pool holds {tokens:,} tokens, fewer than max_model_len ({max_model_len:,}). "
+            "No sequence can be longer than the pool."
+        )
+    return num_blocks

@@ -1,0 +1,117 @@
+"""Build every Triton kernel for real GPUs, with none present, and print what came out as JSON.
+
+The launches are those of the real back end, compiled instead of run. This needs a process in which
+the interpreter is off.
+"""
+
+import json
+import random
+import re
+import subprocess
+import tempfile
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from minipaged.runner import flatten
+from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels import Activation
+from minipaged_kernels.gpu import attention, rowwise
+from minipaged_kernels.gpu.backend import TritonBackend
+from minipaged_kernels.gpu.self_check import _exercise
+
+CAPABILITIES = (80, 90)
+builds = {}  # one for each time that Triton compiled
+
+
+class AbsentGpu:
+    """As much of a driver as compiling needs. Its device number is its compute capability."""
+
+    capability = None
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+class CompileOnly:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return partial(self.compile, grid=grid)
+
+    def compile(self, *arguments, **options):
+        for AbsentGpu.capability in CAPABILITIES:
+            compiled = self.kernel.warmup(*arguments, **options)
+            builds[id(compiled)] = compiled, AbsentGpu.capability, arguments[0].dtype, options
+
+
+def attend(backend, head_size, spans):
+    cache = backend.allocate_cache(1, 16, 8, head_size)
+    chunks = [Chunk(Sequence([0] * b, block_table=[0] * -(-b // 16)), a, b) for a, b in spans]
+    batch = flatten(chunks, 16).on(backend)
+    qkv = torch.empty(len(batch.slots), 48 * head_size, dtype=backend.dtype)
+    rotation = torch.empty(len(qkv), head_size)
+    backend.attention(backend.write_cache(qkv, cache, batch, rotation), cache, batch, 0.1)
+
+
+def describe(compiled, capability, dtype, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": compiled.name,
+        "capability": capability,
+        "dtype": str(dtype),
+        "head_size": constants.get("HEAD_SIZE"),
+        "rows": constants.get("ROWS"),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
+        "shared_memory": compiled.metadata.shared,
+        "tensor_cores": "mma.sync" in ptx or "wgmma" in ptx,
+        "tf32": "tf32" in ptx,
+        "async_loads": "cp.async" in ptx,
+    }
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGpu())
+    for module, names in [
+        (attention, ["attend", "merge"]),
+        (rowwise, ["add_norm", "norm_heads", "activate", "write_cache"]),
+    ]:
+        for name in names:
+            setattr(module, name, CompileOnly(getattr(module, name)))
+
+    cases = [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 64), (torch.float16, 128)]
+    rng, later_builds = random.Random(0), 0
+    for dtype, head_size in [*cases, (torch.float32, 128)]:
+        backend = TritonBackend(torch.device("cpu"), dtype)
+        backend.programs = 528  # as on an H100
+        _exercise(backend, 32, 8, head_size, 16)  # what a start-up runs
+        after_start = len(builds)
+        for _ in range(100):
+            starts = [rng.randrange(rng.choice([30, 3000])) for _ in range(rng.randint(1, 40))]
+            longest = rng.choice([1, 1, 16])
+            attend(backend, head_size, [(a, a + rng.randint(1, longest)) for a in starts])
+        later_builds += len(builds) - after_start
+    for activation in Activation:
+        backend.activate(torch.empty(1, 64), activation, gated=False)
+
+    results = [describe(*build) for build in builds.values()]
+    print(json.dumps({"builds": results, "later_builds": later_builds}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""What the Triton compiler makes of the kernels for A100 and H100. No GPU is needed."""
+
+import json
+
+import pytest
+
+from harness import run_python
+from minipaged_kernels.gpu import has_triton
+
+pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton exists for Linux only")
+
+KERNELS = {"attend", "merge", "add_norm", "norm_heads", "activate", "write_cache"}
+LEAST_SHARED_MEMORY = 99 * 1024  # of any card since Ampere
+
+
+@pytest.fixture(scope="module")
+def report():
+    run = run_python("tests/compile_for_gpus.py", TRITON_INTERPRET="0")
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(report, capability):
+    builds = [build for build in report["builds"] if build["capability"] == capability]
+    assert {build["kernel"] for build in builds} == KERNELS
+    assert max(build["shared_memory"] for build in builds) <= LEAST_SHARED_MEMORY
+
+
+def test_16_bit_attention_uses_tensor_cores_and_spills_nothing(report):
+    builds = [b for b in report["builds"] if b["kernel"] == "attend" and "16" in b["dtype"]]
+    assert len(builds) == 24  # prompt, decode and split; two dtypes, head sizes and cards
+    assert {build["head_size"] for build in builds} == {64, 128}
+    for build in builds:
+        assert build["tensor_cores"] and build["async_loads"] and not build["spilled"], build
+
+
+def test_float32_attention_is_not_tf32(report):
+    builds = [b for b in report["builds"] if b["kernel"] == "attend" and "32" in b["dtype"]]
+    assert builds and not any(build["tf32"] or build["tensor_cores"] for build in builds)
+
+
+def test_changing_lengths_compiles_nothing_after_the_start(report):
+    assert report["later_builds"] == 0
