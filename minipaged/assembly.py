@@ -10,12 +10,11 @@ from minipaged import checks
 from minipaged.config import EngineConfig
 from minipaged.devices import choose_backend, choose_device, choose_dtype, fall_back
 from minipaged.engine import Engine
-from minipaged.graphs import CudaRunner, cuda_graph_recorder, on_device
+from minipaged.graphs import CPU_SIZES, GPU_SIZES, GraphRunner, cuda_graph_recorder, on_device
 from minipaged.memory.manager import BlockManager
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
-from minipaged.runner import Runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
@@ -47,6 +46,8 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
             runner = start_on_cpu(config, pretrained, backend, dtype, max_model_len)
         else:
             runner = start_on_gpu(config, pretrained, backend, token_budget, max_model_len)
+        if not config.enforce_eager:
+            record_graphs(runner, min(config.max_num_seqs, token_budget), max_model_len)
 
     blocks = BlockManager(runner.num_blocks, config.block_size, config.enable_prefix_caching)
     validator = Validator(
@@ -67,12 +68,12 @@ def start_on_cpu(
     backend: Backend,
     dtype: torch.dtype,
     max_model_len: int,
-) -> Runner:
+) -> GraphRunner:
     if isinstance(pretrained.origin, Source):
         pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
     model = pretrained.load(backend)
     num_blocks = choose_num_blocks(config, model, max_model_len, *cpu_budget())
-    runner = Runner(model, num_blocks, config.block_size)
+    runner = GraphRunner(model, num_blocks, config.block_size)
     if backend.name == "cpu":  # one token, so that kernels compile now and not during a request
         hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
         draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
@@ -86,26 +87,33 @@ def start_on_gpu(
     backend: Backend,
     token_budget: int,
     max_model_len: int,
-) -> Runner:
+) -> GraphRunner:
     try:
         before = torch.cuda.memory_allocated()
         model = pretrained.load(backend)
         weight_bytes = torch.cuda.memory_allocated() - before
         budget = gpu_budget(config, model, weight_bytes, token_budget, max_model_len)
         num_blocks = choose_num_blocks(config, model, max_model_len, *budget)
-        runner = CudaRunner(model, num_blocks, config.block_size)
+        runner = GraphRunner(model, num_blocks, config.block_size)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "The GPU has too little memory for this model and its largest step. Choose a smaller "
             "model or a 16-bit dtype, or lower max_num_batched_tokens and max_num_seqs."
         ) from error
-    if backend.name == "triton" and not config.enforce_eager:
-        try:
-            most_sequences = min(config.max_num_seqs, token_budget)
-            runner.record_graphs(most_sequences, max_model_len, cuda_graph_recorder())
-        except Exception as error:
-            fall_back(f"CUDA graphs cannot be used ({summarise(error)})", "Running without them")
     return runner
+
+
+def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:
+    backend = runner.backend
+    try:
+        if backend.name == "cpu":
+            from minipaged_kernels.cpu import record
+
+            runner.record_graphs(record, CPU_SIZES, most_sequences, max_model_len)
+        elif backend.name == "triton" and backend.device.type == "cuda":
+            runner.record_graphs(cuda_graph_recorder(), GPU_SIZES, most_sequences, max_model_len)
+    except Exception as error:
+        fall_back(f"Graphs cannot be used ({summarise(error)})", "Running without them")
 
 
 def choose_max_model_len(config: EngineConfig, pretrained: Pretrained) -> int:

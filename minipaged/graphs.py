@@ -1,4 +1,4 @@
-"""CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one.
+"""Graphs: a decode step's hundreds of kernel launches, recorded once and replayed without Python.
 
 A graph is tied to the addresses and shapes it was recorded with. So there is one for each of a few
 batch sizes, all reading the same static buffers, and a step is padded up to the next size.
@@ -14,26 +14,29 @@ from torch import Tensor
 from minipaged.models.base import Model
 from minipaged.runner import Runner, flatten
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Batch
+from minipaged_kernels import Array, Batch
 from minipaged_kernels.gpu.self_check import require_close
 
-Forward = Callable[[], Tensor]
+Forward = Callable[[], Array]
 Recorder = Callable[[Forward], Forward]  # from a function to the replay of its launches
 
-BATCH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+GPU_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+CPU_SIZES = (1, 2, 3, 4)  # here a spare row is not free, and in larger steps Python hardly counts
 
 
-class CudaRunner(Runner):
+class GraphRunner(Runner):
     """Replays a graph for a step of decodes alone. Any other step runs eagerly."""
 
     def __init__(self, model: Model, num_blocks: int, block_size: int) -> None:
         super().__init__(model, num_blocks, block_size)
         self.replays: dict[int, Forward] = {}
 
-    def record_graphs(self, most_sequences: int, max_length: int, record: Recorder) -> None:
+    def record_graphs(
+        self, record: Recorder, sizes: tuple[int, ...], most_sequences: int, max_length: int
+    ) -> None:
         """Raises, and keeps no graph, if recording fails or a replay differs from an eager step."""
-        largest = min(most_sequences, BATCH_SIZES[-1])
-        sizes = [size for size in BATCH_SIZES if size < largest] + [largest]
+        largest = min(most_sequences, sizes[-1])
+        sizes = (*(size for size in sizes if size < largest), largest)
         width = min(-(-max_length // self.block_size), self.num_blocks)
         self.static = spare_rows(largest, width).on(self.backend)
         try:
@@ -45,7 +48,7 @@ class CudaRunner(Runner):
             self.replays.clear()
             raise
 
-    def run(self, chunks: list[Chunk]) -> Tensor:
+    def run(self, chunks: list[Chunk]) -> Array:
         size = min((size for size in self.replays if size >= len(chunks)), default=None)
         with on_device(self.backend.device):
             if size is None or any(len(chunk) > 1 for chunk in chunks):
@@ -59,14 +62,14 @@ class CudaRunner(Runner):
             target[: len(rows)] = rows
         # Table columns past this batch's width keep old numbers, which no context length reaches.
         for buffer, new in zip(self.static, padded.on(self.backend), strict=True):
-            buffer[tuple(map(slice, new.shape))].copy_(new)
+            buffer[tuple(map(slice, new.shape))] = new
 
     def _check_a_replay(self, count: int, length: int) -> None:
         sequences = [Sequence([block] * length, block_table=[block]) for block in range(count)]
         super().run([Chunk(sequence, 0, length) for sequence in sequences])
         decodes = [Chunk(sequence, length - 1, length) for sequence in sequences]
-        eager = super().run(decodes)
-        require_close("A graph's replay", self.run(decodes), eager)
+        eager = torch.as_tensor(super().run(decodes))
+        require_close("A graph's replay", torch.as_tensor(self.run(decodes)), eager)
 
     def close(self) -> None:
         self.replays.clear()

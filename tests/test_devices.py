@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness import harsh_llm, run_python
+from harness import assert_matches_hf, harsh_llm, run_python
 from minipaged import assembly, devices, sizing
 from minipaged.config import EngineConfig
 from minipaged.devices import FallbackWarning, choose_backend, choose_dtype
@@ -99,20 +99,27 @@ def test_the_pool_gets_what_the_weights_and_the_largest_step_leave(pretend):
     assert budget(0.1)[0] == 0
 
 
-def test_graphs_that_cannot_be_recorded_leave_an_eager_engine(pretend, monkeypatch):
+def test_a_gpu_that_runs_out_of_memory_gives_one_message(pretend, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    pretrained = Pretrained.open(tiny_model("llama"), None, False)
+    backend = ReferenceBackend(devices.CPU, torch.float32)
+    assert (
+        assembly.start_on_gpu(EngineConfig(max_num_seqs=2), pretrained, backend, 8, 32).num_blocks
+        == 4
+    )
+    monkeypatch.setattr(backend, "attention", fail)
+    with pytest.raises(ValueError, match="too little memory"):
+        assembly.start_on_gpu(EngineConfig(), pretrained, backend, 8, 32)
+
+
+def test_graphs_that_cannot_be_recorded_leave_an_eager_engine(monkeypatch):
     def fail(forward):
         raise RuntimeError("capture was invalidated")
 
-    monkeypatch.setattr(assembly, "cuda_graph_recorder", lambda: fail)
-    backend = ReferenceBackend(devices.CPU, torch.float32)
-    backend.name = "triton"
-
-    def start(**options):
-        pretrained = Pretrained.open(tiny_model("llama"), None, False)
-        return assembly.start_on_gpu(
-            EngineConfig(max_num_seqs=2, **options), pretrained, backend, 8, 32
-        )
-
+    model = tiny_model("llama")
+    monkeypatch.setattr("minipaged_kernels.cpu.record", fail)
     with pytest.warns(FallbackWarning, match="capture was invalidated"):
-        assert not start().replays
-    assert not start(enforce_eager=True).replays
+        llm = harsh_llm(model)
+    assert_matches_hf(llm, model, [[1, 2, 3]], 6)

@@ -29,7 +29,9 @@ def test_logits_are_bit_identical(family):
     assert max(map(len, llm.steps)) == 9
     assert torch.equal(in_a_batch, alone)
 
-    llm = harsh_llm(model, max_num_batched_tokens=7, block_size=3)
+    assert llm.engine.runner.replays  # the runs above were partly replays; the next is not
+    llm = harsh_llm(model, max_num_batched_tokens=7, block_size=3, enforce_eager=True)
+    assert not llm.engine.runner.replays
     _, chunked = run(llm)
     assert llm.steps[:2] == [[(0, 7)], [(7, 14)]]
     assert torch.equal(chunked, alone)

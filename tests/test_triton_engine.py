@@ -15,7 +15,7 @@ from harness import (
     harsh_llm,
     run_python,
 )
-from minipaged.graphs import CudaRunner
+from minipaged.graphs import GPU_SIZES, GraphRunner
 from minipaged.parity import load_reference, reference_greedy
 from minipaged.sequence import Chunk, Sequence
 from tiny import FAMILIES, random_ids, tiny_model
@@ -66,9 +66,9 @@ def eager_stand_in(calls):
 
 def with_graphs(llm, most_sequences, record):
     plain = llm.engine.runner
-    runner = llm.engine.runner = CudaRunner(plain.model, plain.num_blocks, plain.block_size)
+    runner = llm.engine.runner = GraphRunner(plain.model, plain.num_blocks, plain.block_size)
     runner.caches = plain.caches
-    runner.record_graphs(most_sequences, max_length=32, record=record)
+    runner.record_graphs(record, GPU_SIZES, most_sequences, max_length=32)
     return runner
 
 

@@ -19,7 +19,7 @@ ENGINE: Flags = {
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "device": (str, "auto, cpu, cuda or cuda:N."),
     "attention_backend": (str, "auto, cpu, triton or reference."),
-    "enforce_eager": (bool, "Do without CUDA graphs."),
+    "enforce_eager": (bool, "Do not replay decode steps from graphs."),
     "block_size": (int, "Tokens in a block, 1 to 256. Default: 16."),
     "num_blocks": (int, "The pool's size in blocks."),
     "kv_cache_memory_bytes": (int, "The pool's size in bytes."),

@@ -74,7 +74,7 @@ def _run_tasks(
     group = queries.shape[1] // kv_heads
     tokens_per_task = max(1, ROWS_PER_TASK // group)
     most_rows = tokens_per_task * group
-    most_keys = min(block_tables.shape[1] * block_size, window + tokens_per_task + block_size)
+    most_keys = min(context_lens.max(), window + tokens_per_task + block_size)
     q = np.empty((most_rows, head_size), np.float32)
     scores = np.empty((most_rows, (most_keys // WIDTH + 3) * WIDTH), np.float32)
     mixed = np.empty((most_rows, head_size + WIDTH), np.float32)

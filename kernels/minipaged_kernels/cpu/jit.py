@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import torch
@@ -19,6 +19,9 @@ from minipaged_kernels.cpu.vector import WIDTH
 from minipaged_kernels.machine import usable_cores
 
 logger = logging.getLogger("minipaged.kernels")
+
+T = TypeVar("T")
+Launch = tuple[Callable[..., None], tuple[Any, ...]]  # a compiled function and its arguments
 
 FEW_ROWS = 8  # a small operation on fewer is not worth a second thread
 
@@ -33,7 +36,14 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _VERSION = f"{hashlib.sha256(_SOURCES).hexdigest()[:10]}_{WIDTH}"
 
 _one_at_a_time = threading.Lock()  # the workqueue layer aborts if two threads enter it
-_this_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    has_thread_count = False  # Numba keeps one for each calling thread
+    recording: list[Launch] | None = None
+
+
+_this_thread = _ThreadState()
 
 
 @functools.cache
@@ -43,9 +53,8 @@ def thread_count() -> int:
     count = min(usable_cores(), torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if "NUMBA_THREADING_LAYER" not in os.environ:
         # On macOS, a second OpenMP beside torch's is reported to crash.
-        layers = ["omp", "tbb", "workqueue"]
         numba.config.THREADING_LAYER = "workqueue" if sys.platform == "darwin" else "default"
-        numba.config.THREADING_LAYER_PRIORITY = layers
+        numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.set_num_threads(count)
     torch.set_num_threads(count)  # second, as starting Numba's threads can raise it
     if sys.platform == "linux" and count > 1 and numba.threading_layer() == "workqueue":
@@ -68,18 +77,18 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         first = arguments[0]
-        with _one_at_a_time:
-            if not hasattr(_this_thread, "ready"):
-                numba.set_num_threads(thread_count())  # Numba keeps this for each calling thread
-                _this_thread.ready = True
-            if first.dtype not in self._built:
-                self._build(arguments)
-            (self.serial if len(first) < self.serial_below else self.threaded)(*arguments)
+        if first.dtype not in self._built:
+            self._build(arguments)
+        launch = self.serial if len(first) < self.serial_below else self.threaded, arguments
+        if _this_thread.recording is not None:
+            _this_thread.recording.append(launch)
+        _run([launch])
 
     def _build(self, arguments: tuple[Any, ...]) -> None:
         """Compile both builds at the first call, so that no later step stalls."""
         signature = tuple(numba.typeof(argument) for argument in arguments)
-        with event.install_listener("numba:compile", _notice):
+        thread_count()  # compiling starts the threads, so choose their layer first
+        with _one_at_a_time, event.install_listener("numba:compile", _notice):
             self.threaded.compile(signature)
             if self.serial_below:
                 self.serial.compile(signature)
@@ -88,6 +97,33 @@ class Kernel:
 
 def kernel(serial_below: int = 0) -> Callable[[Any], Kernel]:
     return lambda function: Kernel(function, serial_below)
+
+
+def record(forward: Callable[[], T]) -> Callable[[], T]:
+    """A CUDA graph for the CPU: repeat `forward`'s kernel calls without the Python between them.
+
+    They run on the same arrays each time. Whatever `forward` does outside kernels is not repeated.
+    """
+    launches = _this_thread.recording = []
+    try:
+        output = forward()
+    finally:
+        _this_thread.recording = None
+
+    def replay() -> T:
+        _run(launches)
+        return output
+
+    return replay
+
+
+def _run(launches: list[Launch]) -> None:
+    with _one_at_a_time:
+        if not _this_thread.has_thread_count:
+            numba.set_num_threads(thread_count())
+            _this_thread.has_thread_count = True
+        for function, arguments in launches:
+            function(*arguments)
 
 
 def _jit(function: FunctionType, parallel: bool) -> Any:

@@ -46,7 +46,11 @@ class PackedLinear:
         padded = len(self.bias)
         out = np.empty((len(x), padded), np.float32)
         matmul(self.panels, self.bias, x, out)
-        return out if padded == self.outputs else np.ascontiguousarray(out[:, : self.outputs])
+        if padded == self.outputs:
+            return out
+        trimmed = np.empty((len(x), self.outputs), np.float32)
+        copy_columns(out, trimmed)
+        return trimmed
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         out = np.empty((len(ids), self.inputs), np.float32)
@@ -91,3 +95,11 @@ def unpack_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
         panel = address(panels) + ids[row] // WIDTH * inputs * WIDTH
         for k in range(inputs):
             out[row, k] = lane(load(panel + k * WIDTH), ids[row] % WIDTH)
+
+
+@kernel(serial_below=FEW_ROWS)
+def copy_columns(source: np.ndarray, out: np.ndarray) -> None:
+    """`out[:] = source[:, :n]`, as a kernel so that a recording repeats it."""
+    for row in prange(len(out)):
+        for column in range(out.shape[1]):
+            out[row, column] = source[row, column]

@@ -126,7 +126,7 @@ def write_cache(
         for i in range(heads * size):
             target[i] = source[i]
         block, offset = divmod(slots[row], block_size)
-        for head in range(kv_heads):
+        for head in range(kv_heads if block >= 0 else 0):  # a graph's spare rows have no slot
             key = source + (heads + head) * size
             value = key + kv_heads * size
             for d in range(size):
