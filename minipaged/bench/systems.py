@@ -99,7 +99,7 @@ def hf_continuous(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
             "page_size" if hasattr(settings, "page_size") else "block_size"
         )  # its older name
         settings = transformers.ContinuousBatchingConfig(
-            num_blocks=pages * 5 // 4 + 4, max_batch_tokens=256, **{page_size: CPU_PAGE_SIZE}
+            num_blocks=pages * 5 // 4 + 4, max_batch_tokens=1024, **{page_size: CPU_PAGE_SIZE}
         )
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
     with peer.continuous_batching_context_manager(
