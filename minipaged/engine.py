@@ -1,10 +1,11 @@
 """The loop at the centre: schedule, run, sample, update."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from minipaged import checks
+from minipaged.events import Stepped
 from minipaged.interrupts import uninterrupted
 from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.request import Choice, Request, Sample
@@ -23,6 +24,7 @@ class Engine:
         self.validator = validator
         self.scheduler = scheduler
         self.runner = runner
+        self.listeners: list[Callable[[Stepped], None]] = []
         self._requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._advanced: dict[str, Request] = {}  # since outputs were last handed out
@@ -90,6 +92,9 @@ class Engine:
         for choice, drawn in samples.items():
             choice.advance(drawn)
             self._advanced[choice.request.request_id] = choice.request
+        for listener in self.listeners:
+            listener(Stepped(chunks, self._choices))
+        for choice in samples:
             if choice.finish_reason:
                 self._retire(choice)
 

@@ -75,7 +75,7 @@ def choose_num_blocks(
             f"The KV pool is too small to use: a block takes {block_bytes:,} bytes. Raise "
             "num_blocks, kv_cache_memory_bytes or gpu_memory_utilization, or free some memory."
         )
-    logger.info(f"KV pool: {tokens:,} tokens in {num_blocks:,} blocks, up to {size / 1e9:.2f} GB.")
+    logger.info(f"KV pool: {tokens:,} tokens in {num_blocks:,} blocks, up to {size / 1e6:,.0f} MB.")
     if tokens < max_model_len:
         logger.warning(
             f"The KV pool holds {tokens:,} tokens, fewer than max_model_len ({max_model_len:,}). "

@@ -30,7 +30,7 @@ def generate(
     engine: dict[str, Any],
 ) -> None:
     """Continue a text."""
-    llm, params = _load(model, engine, sampling | {"max_tokens": max_tokens})
+    llm, params = load(model, engine, sampling | {"max_tokens": max_tokens})
     if len(prompts) == 1:
         pieces = llm.stream(prompts[0], params)
         print(printable(prompts[0]), end="")
@@ -51,7 +51,7 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk to a chat model."""
-    llm, params = _load(model, engine, sampling | {"max_tokens": max_tokens})
+    llm, params = load(model, engine, sampling | {"max_tokens": max_tokens})
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")
     print("/clear starts again, /exit leaves, Ctrl-C cuts an answer short.", file=sys.stderr)
@@ -71,7 +71,7 @@ def chat(
                 print(f"error: {error} Or start again with /clear.", file=sys.stderr)
 
 
-def _load(
+def load(
     model: str, engine: dict[str, Any], sampling: dict[str, Any]
 ) -> tuple["LLM", SamplingParams]:
     SamplingParams(**sampling)  # a bad flag should not cost a model load

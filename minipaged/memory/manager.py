@@ -25,14 +25,17 @@ class BlockManager:
             hits.append(hit)
         return hits, None
 
+    def can_admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
+        # A hit on an idle block saves computing it, but still takes it from the free blocks.
+        already_held = sum(self.pool.reference_count(hit.block) > 0 for hit in hits)
+        return self._blocks_needed(sequence) - already_held <= self.pool.num_free
+
     def admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         """Give a waiting sequence blocks for all its known tokens, or return False and give none.
 
         Reserving only its first chunk would let long prompts start that cannot all finish.
         """
-        # A hit on an idle block saves computing it, but still takes it from the free blocks.
-        already_held = sum(self.pool.reference_count(hit.block) > 0 for hit in hits)
-        if self._blocks_needed(sequence) - already_held > self.pool.num_free:
+        if not self.can_admit(sequence, hits):
             return False
         for block, prefix_id in hits:
             self.pool.share(block)

@@ -64,3 +64,11 @@ def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """One token as it reads inside a text: decoding it twice shows any space that was dropped."""
     once, twice = decode(tokenizer, [token_id], False), decode(tokenizer, [token_id] * 2, False)
     return " " + once if twice == f"{once} {once}" else once
+
+
+def token_labels(tokenizer: Tokenizer | None, token_ids: list[int]) -> list[str]:
+    """A label for each token, for pictures. A token that finishes no character is an ellipsis."""
+    if tokenizer is None:
+        return [str(token_id) for token_id in token_ids]
+    detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=False, is_text=True)
+    return [detokenizer.append(token_id).replace("\n", "\\n") or "…" for token_id in token_ids]

@@ -1,0 +1,18 @@
+"""What the engine tells its listeners."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from minipaged.request import Choice
+from minipaged.sequence import Chunk, Sequence
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """Tokens are stored and sampled, and finished choices still hold their blocks.
+
+    These are the engine's live objects: a listener reads them at once and changes nothing.
+    """
+
+    chunks: list[Chunk]
+    choices: Mapping[Sequence, Choice]  # of every live request, running or waiting

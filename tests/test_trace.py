@@ -1,0 +1,132 @@
+"""Recording a run, and playing it in Chromium."""
+
+import os
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+from harness import drain, greedy, harsh_llm
+from minipaged.cli import app
+from minipaged.trace import record
+from minipaged.trace.trace import letter
+
+MARKUP = "</script><img src=x onerror=alert(1)>/*draw.js*/"
+
+
+@pytest.fixture(scope="module")
+def recording(tiny_folder):
+    llm = harsh_llm(tiny_folder, block_size=4, num_blocks=7, max_num_batched_tokens=8)
+    with record(llm) as trace:
+        llm.generate(["shared start, a", "shared start, b", "君"], greedy(9))
+    assert llm.engine.listeners == []
+    return trace, llm
+
+
+def test_frames_are_the_engines_own_steps(recording):
+    trace, llm = recording
+    computed = [
+        [(r.stored - r.computed, r.stored) for r in f.rows if r.computed] for f in trace.frames
+    ]
+    assert computed == [*llm.steps, []]
+    rows = [row for frame in trace.frames for row in frame.rows]
+    assert sum(row.state == "preempted" for row in rows) == llm.engine.stats().preemptions > 0
+    assert sum(row.state == "finished" for row in rows) == 3
+    assert max(max(frame.references.values(), default=0) for frame in trace.frames) == 2
+    assert trace.requests[2].tokens[:4] == ["<s>", "…", "…", "君"]
+
+
+def test_sentences_say_what_happened_and_why(recording):
+    sentences = [frame.sentence for frame in recording[0].frames]
+    assert sentences[0] == (
+        "A is admitted and computes 8 tokens, all that the budget allows; "
+        "B waits because the token budget is spent."
+    )
+    for phrase in (
+        "finds 12 tokens in the prefix cache",
+        "pool is full, so",
+        "returns",
+        "finishes",
+    ):
+        assert any(phrase in sentence for sentence in sentences), phrase
+
+
+def test_an_abort_is_told(tiny_folder):
+    llm = harsh_llm(tiny_folder)
+    with record(llm) as trace:
+        for name in "ab":
+            llm.engine.add_request(name, name, greedy(3))
+        llm.engine.step()
+        llm.engine.abort_request("b")
+        drain(llm.engine)
+    assert trace.frames[1].sentence == "A computes one token; B was aborted."
+
+
+def test_letters_go_on_after_z():
+    assert [letter(n) for n in (0, 25, 26, 27, 702)] == ["A", "Z", "AA", "AB", "AAA"]
+
+
+def test_the_command_writes_a_page(tiny_folder, tmp_path):
+    path = tmp_path / "run.html"
+    arguments = ["trace", "one", "two", "-m", str(tiny_folder), "--output", str(path)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert "Wrote 13 steps" in result.stdout
+    assert '"format":1' in path.read_text("utf-8")
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert browser_path, "Install Chromium, or set CHROMIUM to its path."
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
+        yield page
+        assert problems == []
+
+
+@pytest.mark.browser
+def test_the_controls(recording, page, tmp_path):
+    trace, _ = recording
+    trace.save(tmp_path / "run.html")
+    page.clock.install()
+    page.goto((tmp_path / "run.html").as_uri())
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
+
+    def assert_shows(index):
+        frame = trace.frames[index]
+        assert page.inner_text("#sentence") == frame.sentence
+        assert page.locator(".arrow").count() == sum(len(row.table) for row in frame.rows)
+        assert page.locator("#stage .token.stored").count() == sum(r.stored for r in frame.rows)
+        assert page.locator("#stage .known").count() == sum(r.known - r.stored for r in frame.rows)
+        shared = sum(count > 1 for count in frame.references.values())
+        assert page.locator(".count", has_text="2 refs").count() == shared
+
+    for index in range(len(trace.frames)):
+        assert_shows(index)
+        page.keyboard.press("ArrowRight")
+    page.fill("#slider", "3")
+    page.keyboard.press("ArrowLeft")
+    assert_shows(2)
+    page.click("#play")
+    page.clock.run_for(2500)
+    assert_shows(4)
+    page.click("#play")
+    page.clock.run_for(5000)
+    assert_shows(4)
+
+
+@pytest.mark.browser
+def test_markup_in_a_token_stays_text_also_inline(tiny_folder, page):
+    llm = harsh_llm(tiny_folder)
+    with record(llm) as trace:
+        llm.generate("hi", greedy(1))
+    trace.requests[0].tokens[0] = MARKUP + '"></iframe>'
+    page.set_content(trace._repr_html_())
+    player = page.frame_locator("iframe")
+    assert player.locator("#stage .token").first.text_content() == trace.requests[0].tokens[0]
+    assert player.locator("img").count() == page.locator("img").count() == 0
