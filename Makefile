@@ -4,13 +4,23 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo lessons notebooks test test-course lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
 
+lessons: $(VENV)/.installed-lessons
+	$(BIN)/jupyter lab lessons
+
+notebooks: $(VENV)/.installed-dev
+	$(BIN)/python lessons/make_notebooks.py
+
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not course and not browser'
+
+# Whole lessons, and the trace player. Needs Chromium.
+test-course: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m 'course or browser' --durations=0
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -39,6 +49,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 		|| echo "Found no CPU build of torch; installing the default one."; \
 	fi
 	$(PIP_INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-lessons: $(VENV)/.installed
+	$(PIP_INSTALL) --editable '.[lessons]'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

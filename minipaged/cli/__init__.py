@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from minipaged.cli import bench, demo, generate, verify
+from minipaged.cli import bench, course, demo, generate, trace, verify
 from minipaged.cli.console import prepare_console
 
 app = typer.Typer(
@@ -14,7 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, generate.generate, generate.chat, verify.verify, bench.bench):
+for command in (
+    demo.demo,
+    generate.generate,
+    generate.chat,
+    trace.trace,
+    verify.verify,
+    bench.bench,
+    course.ladder,
+    course.check,
+):
     app.command()(command)
 
 

@@ -1,0 +1,32 @@
+"""What the lessons stand on. It imports Transformers late, so lesson 4 can set Triton up first."""
+
+from minipaged.learn import pictures
+from minipaged.learn.course import lesson, model_name, triton_device
+from minipaged.learn.decoder import Decoder, Job, Layer, load
+from minipaged.learn.display import show, show_source
+from minipaged.learn.exercises import check
+from minipaged.learn.ladder import climb_ladder
+from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
+from minipaged.learn.run import Run, check_parity, run_engine
+
+__all__ = [
+    "Attention",
+    "BlockAllocator",
+    "Decoder",
+    "Job",
+    "Layer",
+    "Policy",
+    "Run",
+    "check",
+    "check_parity",
+    "climb_ladder",
+    "engine_with",
+    "lesson",
+    "load",
+    "model_name",
+    "pictures",
+    "run_engine",
+    "show",
+    "show_source",
+    "triton_device",
+]

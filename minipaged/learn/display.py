@@ -1,0 +1,64 @@
+"""Showing things: inline in a notebook, and as files or plain text in a script."""
+
+import ast
+import io
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from minipaged.learn import pictures
+from minipaged.trace import Trace
+
+FOLDER = Path("figures")
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def show(thing: Any, name: str) -> None:
+    """A figure or a trace. A trace comes with a still, for viewers that strip scripts."""
+    if isinstance(thing, Trace):
+        show(pictures.still(thing), name)
+        if in_notebook():
+            _display({"text/html": thing._repr_html_(), "text/plain": "(trace player)"})
+        else:
+            thing.save(_path_for(f"{name}.html"))
+    elif in_notebook():
+        from IPython.display import Image, display
+
+        png = io.BytesIO()
+        thing.savefig(png, format="png")
+        display(Image(png.getvalue()))
+    else:
+        thing.savefig(_path_for(f"{name}.png"))
+
+
+def show_source(target: str) -> None:
+    """The live source of "module:name". The module is not imported, as it may need Triton."""
+    module, name = target.split(":")
+    spec = find_spec(module)
+    if spec is None or spec.origin is None:
+        raise ValueError(f"There is no module {module!r}.")
+    text = Path(spec.origin).read_text(encoding="utf-8")
+    (node,) = (each for each in ast.parse(text).body if getattr(each, "name", None) == name)
+    where = f"# {module.replace('.', '/')}.py"
+    source = f"{where}\n{ast.get_source_segment(text, node)}\n"
+    if in_notebook():
+        _display({"text/markdown": f"```python\n{source}```", "text/plain": where})
+    else:
+        print(source)
+
+
+def _display(bundle: dict[str, str]) -> None:
+    from IPython.display import display
+
+    display(bundle, raw=True)
+
+
+def _path_for(filename: str) -> Path:
+    FOLDER.mkdir(exist_ok=True)
+    print(f"[saved {FOLDER / filename}]")
+    return FOLDER / filename

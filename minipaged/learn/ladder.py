@@ -1,0 +1,73 @@
+"""Every stage of the course on the same requests. The stages are the lessons' own cells."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from minipaged.learn.course import lesson
+from minipaged.learn.decoder import Decoder, Job
+from minipaged.learn.run import Run, differences, run_engine
+from minipaged.llm import LLM
+
+BLOCK_SIZE = 4
+REQUESTS = [  # prompt, new tokens, arrival
+    ("The history of the printing press begins", 32, 0),
+    ("Hello,", 6, 0),
+    ("An operating system divides memory into pages of equal size, and keeps a table", 12, 0),
+    ("夏目漱石の代表作は", 9, 0),
+    ("My favourite recipe for a rainy day is", 24, 2),
+    ("君達は", 6, 4),
+    ("In 1969, the first people to walk on the Moon", 28, 6),
+    ("Cats are", 10, 8),
+]
+
+
+class Rung(NamedTuple):
+    stage: str
+    tokens_per_second: float
+    useful_share: float | None
+    equal_to_hf: int
+    requests: int
+
+
+class Ladder(list[Rung]):
+    def __str__(self) -> str:
+        lines = [f"{'Stage':<28}{'Tokens/s':>9}{'KV holding tokens':>19}{'Equal to HF':>13}"]
+        for stage, speed, share, equal, requests in self:
+            held = "no cache" if share is None else f"{share:.0%}"
+            lines.append(f"{stage:<28}{speed:>9.0f}{held:>19}{f'{equal} of {requests}':>13}")
+        return "\n".join(lines)
+
+
+def climb_ladder(model: Decoder, repeats: int = 1) -> Ladder:
+    texts, limits, arrivals = map(list, zip(*REQUESTS, strict=True))
+    jobs = model.jobs(texts, limits, arrivals)
+    pool = {"block_size": BLOCK_SIZE, "num_blocks": 128}
+    options = {"device": "cpu", "enable_prefix_caching": False, "skip_tokenizer_init": True}
+    llm = LLM(model.hf, max_model_len=min(512, model.context), **options, **pool)
+    stages: dict[str, Callable[[Decoder, list[Job]], Run]] = {
+        "1  no cache": lesson(1).generate_without_cache,
+        "1  reserved cache": lesson(1).generate,
+        "2  padded batches": lesson(2).generate,
+        "3  block tables": partial(lesson(3).generate, **pool),
+        "4  paged kernel": partial(lesson(4).generate, **pool),
+        "5  continuous batching": partial(lesson(5).generate, **pool),
+        "   the engine": partial(run_engine, llm),
+    }
+    runs: dict[str, list[Run]] = {stage: [] for stage in stages}
+    for generate in stages.values():
+        generate(model, [Job(jobs[0].prompt, 2)])  # warm up
+    for _ in range(repeats):
+        for stage, generate in stages.items():
+            runs[stage].append(generate(model, jobs))
+    return Ladder(
+        Rung(
+            stage,
+            statistics.median(run.tokens_per_second for run in each),
+            each[0].useful_share,
+            min(differences(run).count(None) for run in each),
+            len(jobs),
+        )
+        for stage, each in runs.items()
+    )

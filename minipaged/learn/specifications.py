@@ -1,0 +1,231 @@
+"""Each exercise: random inputs, a slow but obvious specification, and the usual mistakes."""
+
+from collections.abc import Callable
+from random import Random
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Exercise(NamedTuple):
+    lesson: int
+    make_case: Callable[[Random], tuple[Any, ...]]
+    specification: Callable[..., Any]
+    mistakes: dict[str, Callable[..., Any]]  # hint -> what someone who needs it would compute
+
+
+def _numbers(rng: Random, low: int, high: int, count: int | None = None) -> list[int]:
+    return [rng.randint(low, high) for _ in range(count or rng.randint(2, 5))]
+
+
+def _tokens_fed(prompt: int, new: int, cached: bool) -> int:
+    return prompt + new - 1 if cached else sum(prompt + known for known in range(new))
+
+
+def _users(memory: int, weights: int, context: int, *per_token: int) -> int:
+    layers, kv_heads, head_size, number_bytes = per_token
+    return (memory - weights) // (context * 2 * layers * kv_heads * head_size * number_bytes)
+
+
+def _pad_cells(prompts: list[int], answers: list[int]) -> int:
+    return sum(max(prompts) - p + max(answers) - a for p, a in zip(prompts, answers, strict=True))
+
+
+def _right_padded(rng: Random) -> tuple[Tensor, Tensor]:
+    lengths = torch.tensor(_numbers(rng, 1, 5))
+    return torch.randn(len(lengths), 6, 3), (torch.arange(6) < lengths[:, None]).long()
+
+
+def _table_and_span(rng: Random) -> tuple[list[int], int, int, int]:
+    size = rng.choice([3, 4, 16])
+    start, end = sorted(rng.sample(range(4 * size + 1), 2))
+    return rng.sample(range(20), 4), start, end, size
+
+
+def _slots(table: list[int], size: int) -> list[int]:
+    return [block * size + offset for block in table for offset in range(size)]
+
+
+def _growing(rng: Random) -> tuple[int, int, int]:
+    size, known = rng.choice([3, 4]), rng.randint(1, 30)
+    return rng.randint(0, known // size + 2), known, size
+
+
+def _blocks_for(tokens: int, size: int) -> int:
+    return len(range(0, tokens, size))
+
+
+def _two_halves(rng: Random) -> tuple[Tensor, ...]:
+    offset = rng.choice([0.0, 200.0])
+    best, total, out = offset + torch.randn(2), 1 + 3 * torch.rand(2), torch.randn(2, 4)
+    return best[0], total[0], out[0], best[1], total[1], out[1]
+
+
+def _blend(a: Tensor, out_a: Tensor, b: Tensor, out_b: Tensor) -> Tensor:
+    return (a * out_a.to(a.dtype) + b * out_b.to(a.dtype)) / (a + b)
+
+
+def _blocks_of(table: list[int], size: int, first: int, last: int) -> list[int]:
+    return list(dict.fromkeys(table[key // size] for key in range(max(first, 0), last + 1)))
+
+
+def _split_budget(needs: list[int], budget: int) -> list[int]:
+    owners = [index for index, need in enumerate(needs) for _ in range(need)][:budget]
+    return [owners.count(index) for index in range(len(needs))]
+
+
+def _whole_prompts_only(needs: list[int], budget: int) -> list[int]:
+    counts: list[int] = []
+    for need in needs:
+        counts.append(need if sum(counts) + need <= budget else 0)
+    return counts
+
+
+def _crowded(rng: Random) -> tuple[list[int], int, int]:
+    held, free = _numbers(rng, 1, 4), rng.randint(0, 3)
+    return held, free, rng.randint(1, free + sum(held) - 1)
+
+
+def _victims(held: list[int], free: int, needed: int) -> int:
+    enough = (n for n in range(len(held)) if free + sum(held[len(held) - n :]) >= needed)
+    return next(enough, len(held))
+
+
+EXERCISES = {
+    "tokens_fed": Exercise(
+        1,
+        lambda rng: (rng.randint(1, 50), rng.randint(1, 20), rng.random() < 0.5),
+        _tokens_fed,
+        {
+            "The last new token is sampled, but never fed back in.": (
+                lambda prompt, new, cached: _tokens_fed(prompt, new + bool(cached), cached)
+            ),
+            "Without a cache, the input grows by a token at every pass.": (
+                lambda prompt, new, cached: prompt + new - 1 if cached else prompt * new
+            ),
+        },
+    ),
+    "worst_case_users": Exercise(
+        1,
+        lambda rng: (
+            rng.randint(40, 80) * 10**9,
+            rng.randint(5, 30) * 10**9,
+            *(rng.choice(each) for each in ([1024, 4096], [12, 32], [2, 8], [64, 128], [2, 4])),
+        ),
+        _users,
+        {
+            "Each token stores a key and a value: a factor of 2 is missing.": (
+                lambda memory, weights, *rest: _users(2 * memory, 2 * weights, *rest)
+            ),
+            "The weights take their share of the memory first.": (
+                lambda memory, weights, *rest: _users(memory, 0, *rest)
+            ),
+        },
+    ),
+    "pad_cells": Exercise(
+        2,
+        lambda rng: (_numbers(rng, 1, 20, 4), _numbers(rng, 1, 20, 4)),
+        _pad_cells,
+        {
+            "A finished answer is padded too, until the longest one ends.": (
+                lambda prompts, answers: _pad_cells(prompts, [0] * len(prompts))
+            ),
+            "The longest prompt and the longest answer need not be in the same row.": (
+                lambda ps, answers: _pad_cells(list(map(int.__add__, ps, answers)), [0] * len(ps))
+            ),
+        },
+    ),
+    "last_logits": Exercise(
+        2,
+        _right_padded,
+        lambda logits, mask: torch.stack([logits[i][row == 1][-1] for i, row in enumerate(mask)]),
+        {
+            "With padding on the right, the last column is PAD.": lambda logits, _: logits[:, -1],
+            "A row of n tokens ends at index n - 1.": (
+                lambda logits, mask: logits[range(len(mask)), mask.sum(1)]
+            ),
+        },
+    ),
+    "slot_mapping": Exercise(
+        3,
+        _table_and_span,
+        lambda table, start, end, size: _slots(table, size)[start:end],
+        {
+            "Those are logical slots: look each block up in the table.": (
+                lambda table, start, end, size: list(range(start, end))
+            ),
+            "Positions count from the start of the sequence, not of this chunk.": (
+                lambda table, start, end, size: _slots(table, size)[: end - start]
+            ),
+        },
+    ),
+    "blocks_to_add": Exercise(
+        3,
+        _growing,
+        lambda held, known, size: max(0, _blocks_for(known, size) - held),
+        {
+            "A partly filled block is still a whole block: round up.": (
+                lambda held, known, size: max(0, known // size - held)
+            ),
+            "Tokens that fill their last block exactly need no further one.": (
+                lambda held, known, size: max(0, known // size + 1 - held)
+            ),
+            "A table that is already long enough needs 0 blocks, not fewer.": (
+                lambda held, known, size: _blocks_for(known, size) - held
+            ),
+        },
+    ),
+    "merge_halves": Exercise(
+        4,
+        _two_halves,
+        lambda ba, ta, oa, bb, tb, ob: _blend(
+            ba.double().exp() * ta, oa, bb.double().exp() * tb, ob
+        ),
+        {
+            "Each total is relative to its own best score: bring both to the same one.": (
+                lambda ba, ta, oa, bb, tb, ob: _blend(ta, oa, tb, ob)
+            ),
+            "exp(best) overflows float32: subtract the larger best first.": (
+                lambda ba, ta, oa, bb, tb, ob: _blend(ba.exp() * ta, oa, bb.exp() * tb, ob)
+            ),
+        },
+    ),
+    "blocks_in_window": Exercise(
+        4,
+        lambda rng: (rng.sample(range(20), 6), rng.randrange(24), 4, rng.randint(2, 12)),
+        lambda table, at, size, window: _blocks_of(table, size, at - window + 1, at),
+        {
+            "The window includes the token itself, so it starts one key later.": (
+                lambda table, at, size, window: _blocks_of(table, size, at - window, at)
+            ),
+            "Those are logical blocks: look them up in the table.": (
+                lambda table, at, size, window: _blocks_of([*range(6)], size, at - window + 1, at)
+            ),
+        },
+    ),
+    "split_budget": Exercise(
+        5,
+        lambda rng: (_numbers(rng, 1, 12), rng.randint(1, 25)),
+        _split_budget,
+        {
+            "A prompt that does not fit is split, not skipped.": _whole_prompts_only,
+            "The budget is for the whole step: subtract what each sequence takes.": (
+                lambda needs, budget: [min(need, budget) for need in needs]
+            ),
+        },
+    ),
+    "count_victims": Exercise(
+        5,
+        _crowded,
+        _victims,
+        {
+            "The youngest goes first, and it is last in the list.": (
+                lambda held, free, needed: _victims(held[::-1], free, needed)
+            ),
+            "Blocks that are already free count too.": (
+                lambda held, free, needed: _victims(held, 0, needed)
+            ),
+        },
+    ),
+}

@@ -1,0 +1,203 @@
+"""The lessons' own cells: Hugging Face's tokens at every stage, and by that stage's mechanism."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+from harness import references_for
+from minipaged import learn
+from minipaged.learn import Decoder, Job, lesson
+from minipaged.parity import load_reference, reference_greedy
+from minipaged.source import Source
+from minipaged.text.tokenizer import load_tokenizer
+from tiny import random_ids, tiny_model
+
+LIMITS = [8, 10, 3]
+STAGES = {
+    "no cache": lambda: lesson(1).generate_without_cache,
+    "hf cache": lambda: lesson(1).generate_with_hf_cache,
+    "reserved": lambda: lesson(1).generate,
+    "padded": lambda: lesson(2).generate,
+    "tables": lambda: lesson(3).generate,
+    "twin": lambda: partial(lesson(4).generate, attention=lesson(4).twin_attention),
+    "compiled": lambda: partial(lesson(4).generate, block_size=3),
+    "turns": lambda: partial(
+        lesson(5).serve, policy=lesson(5).take_turns, budget=64, num_blocks=64, block_size=4
+    ),
+    "continuous": lambda: partial(lesson(5).generate, budget=5),
+}
+
+
+def make_case(kind):
+    """Unequal lengths, and an end token that stops the first answer early."""
+    if kind == "gpt2":
+        name = "distilbert/distilgpt2"
+        hf, tokenizer = load_reference(name), load_tokenizer(Source(name, None, False))
+        texts = ["The history of the printing press begins", "君達は", "Cats are"]
+        prompts = [tokenizer.encode(text) for text in texts]
+    else:
+        hf, tokenizer = tiny_model(kind), None
+        prompts = [random_ids(length, seed=length) for length in (11, 6, 2)]
+    hf.generation_config.eos_token_id = references_for(hf, prompts, 8)[0].token_ids[5]
+    expected = [reference_greedy(hf, *job).token_ids for job in zip(prompts, LIMITS, strict=True)]
+    assert len(expected[0]) < LIMITS[0]
+    return Decoder(hf, tokenizer), list(map(Job, prompts, LIMITS)), expected
+
+
+@pytest.fixture(
+    scope="module", params=["llama", "mistral", pytest.param("gpt2", marks=pytest.mark.hub)]
+)
+def case(request):
+    return make_case(request.param)
+
+
+@pytest.fixture
+def spied(monkeypatch):
+    """A tiny Llama, and the shape of what really entered each of its forward passes."""
+    model, jobs, expected = make_case("llama")
+    passes, forward = [], model.forward
+    model.hf.register_forward_pre_hook(lambda _, inputs: passes.append(tuple(inputs[0].shape)))
+
+    def spy(token_ids, *arguments, **options):
+        passes.append((len(token_ids),))
+        return forward(token_ids, *arguments, **options)
+
+    monkeypatch.setattr(model, "forward", spy)
+    return model, jobs, expected, passes
+
+
+def staggered(jobs, arrivals=(0, 2, 3)):
+    return [Job(j.prompt, j.max_new_tokens, tick) for j, tick in zip(jobs, arrivals, strict=True)]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_stage_gives_hugging_faces_tokens(case, stage):
+    model, jobs, expected = case
+    assert STAGES[stage]()(model, jobs).outputs == expected
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["llama", "mistral", pytest.param("gpt2", marks=pytest.mark.hub)])
+def test_the_triton_kernel_gives_hugging_faces_tokens(kind):
+    model, jobs, expected = make_case(kind)
+    limit = 2 if kind == "gpt2" else 7  # the interpreter is slow
+    jobs = [Job(job.prompt, min(job.max_new_tokens, limit)) for job in jobs]
+    run = lesson(4).generate(model, jobs[::2], lesson(4).triton_attention, block_size=6)
+    assert run.outputs == [tokens[:limit] for tokens in expected[::2]]
+
+
+def test_lesson_1_feeds_everything_without_a_cache_and_one_token_with(spied):
+    model, jobs, _, passes = spied
+    for generate, shapes in [
+        (lesson(1).generate_without_cache, [(1, 2), (1, 3), (1, 4)]),
+        (lesson(1).generate_with_hf_cache, [(1, 2), (1, 1), (1, 1)]),
+        (lesson(1).generate, [(2,), (1,), (1,)]),
+    ]:
+        passes.clear()
+        generate(model, jobs[2:])
+        assert passes == shapes
+    assert lesson(1).ReservedCache(model).keys.shape[1] == model.context == 640
+
+
+def test_lesson_2_keeps_its_width_and_needs_its_mask(spied):
+    model, jobs, expected, passes = spied
+    lesson(2).generate(model, jobs)
+    assert passes == [(3, 11)] + [(3, 1)] * (max(map(len, expected)) - 1)
+    unmasked = lesson(2).generate(model, jobs, use_mask=False).outputs
+    assert unmasked[0] == expected[0] and unmasked[1] != expected[1]
+    late = lesson(2).generate(model, staggered(jobs))
+    assert late.outputs == expected
+    assert late.first_token_delay(1) == len(expected[0]) - 1
+
+
+def test_lesson_3_scatters_its_tables_and_wastes_less_than_a_block(spied):
+    model, jobs, _, _ = spied
+    run = lesson(3).generate(model, jobs)
+    states = [state for step in run.steps for state in step.details["tables"].values()]
+    assert any(b != a + 1 for _, table in states for a, b in itertools.pairwise(table))
+    assert all(0 <= 4 * len(table) - stored < 4 for stored, table in states)
+
+
+def test_lesson_4_is_flat_and_gathers_nothing(spied):
+    model, jobs, _, passes = spied
+
+    def gathers(generate):
+        """Operations that copied from the pool by index."""
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            generate(model, jobs, num_blocks=61)
+        copies = [e for e in profiler.events() if e.name in ("aten::index", "aten::index_select")]
+        return sum(event.input_shapes[0][:1] in ([61], [61 * 4]) for event in copies)
+
+    assert gathers(lesson(4).generate) == 0
+    assert passes[:4] == [(11 + 6 + 2,), (3,), (3,), (2,)]
+    assert gathers(partial(lesson(4).generate, attention=lesson(4).twin_attention)) == 0
+    assert gathers(lesson(3).generate) > 0
+
+
+def test_lesson_5_admits_mid_run_within_its_budget(spied):
+    model, jobs, expected, passes = spied
+    run = lesson(5).generate(model, staggered(jobs, (0, 4, 5)), budget=5)
+    assert run.outputs == expected
+    assert passes[:6] == [(5,), (5,), (1,), (1,), (5,), (5,)]
+    assert [step.fed for step in run.steps[4:6]] == [{0: 1, 1: 4}, {0: 1, 1: 2, 2: 2}]
+
+
+def crowded(jobs):
+    return max(len(job.prompt) + job.max_new_tokens for job in jobs) // 2 + 1
+
+
+def test_lesson_5_preempts_and_recomputes(case):
+    model, jobs, expected = case
+    run = lesson(5).generate(model, staggered(jobs, (0, 1, 2)), 16, crowded(jobs), block_size=2)
+    assert run.outputs == expected
+    once = sum(len(job.prompt) + len(out) - 1 for job, out in zip(jobs, expected, strict=True))
+    assert sum(sum(step.fed.values()) for step in run.steps) > once
+
+
+def test_the_three_parts_run_together_in_the_engine(case):
+    model, jobs, expected = case
+    llm = learn.engine_with(
+        model,
+        allocator=lesson(3).BlockPool,
+        attention=lesson(4).cpu_attention,
+        policy=lesson(5).schedule,
+        block_size=2,
+        num_blocks=crowded(jobs),
+        max_num_batched_tokens=16,
+    )
+    assert learn.run_engine(llm, model, staggered(jobs, (0, 1, 2))).outputs == expected
+    assert set(llm.calls) == {"allocator", "attention", "policy"}
+    assert (llm.engine.stats().preemptions > 0, llm.engine.stats().used_blocks) == (True, 0)
+
+
+class AlwaysBlockZero:
+    num_free = 9
+
+    def __init__(self, num_blocks):
+        self.allocate, self.free = lambda: 0, lambda block: None
+
+
+@pytest.mark.parametrize(
+    ("part", "problem"),
+    [
+        ({"allocator": AlwaysBlockZero}, "not a free block"),
+        ({"policy": lambda running, waiting, *_: []}, "scheduled nothing"),
+        ({"policy": lambda running, waiting, *_: [(waiting.pop(), 1)]}, "exactly one of"),
+        ({"policy": lambda running, waiting, *_: [(waiting[0], 1)]}, "that have blocks"),
+    ],
+)
+def test_a_broken_part_is_told_what_it_did(part, problem):
+    model, jobs, _ = make_case("llama")
+    with pytest.raises(ValueError, match=problem):
+        learn.run_engine(learn.engine_with(model, block_size=2, **part), model, jobs)
+
+
+def test_a_failed_parity_check_raises(capsys):
+    model, jobs, _ = make_case("llama")
+    run = lesson(2).generate(model, jobs, use_mask=False)
+    run.text = str
+    with pytest.raises(AssertionError, match="not Hugging Face's tokens"):
+        learn.check_parity(run)
+    assert "B: DIFFERS at new token" in capsys.readouterr().out
