@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: demo lessons notebooks test test-course lint bench gpu-check
+.PHONY: demo lessons notebooks test test-slow lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -16,11 +16,11 @@ notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not course and not browser'
+	$(BIN)/python -m pytest -m 'not slow and not browser'
 
-# Whole lessons, and the trace player. Needs Chromium.
-test-course: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'course or browser' --durations=0
+# Whole lessons, benchmarks, builds for other machines, and the trace player. Needs Chromium.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m 'slow or browser'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

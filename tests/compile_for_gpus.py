@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from minipaged import learn
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Activation
@@ -85,6 +86,16 @@ def describe(compiled, capability, dtype, constants):
     }
 
 
+def compile_lesson_4():
+    learn.triton_device = lambda: "cpu"
+    lesson = learn.lesson(4)
+    lesson.attention_kernel = CompileOnly(lesson.attention_kernel)
+    q, pool = torch.empty(3, 12, 64), torch.empty(8, 4, 12, 64)
+    table, positions = torch.zeros(3, 2, dtype=torch.int64), torch.arange(3)
+    lesson.triton_attention(q, pool, pool, table, positions, 0.1, 1024)
+    CompileOnly(lesson.gather_kernel)[(3,)](q, pool, positions, SIZE=3, TILE=4)
+
+
 def main():
     triton.runtime.driver.set_active(AbsentGpu())
     for module, names in [
@@ -108,6 +119,7 @@ def main():
         later_builds += len(builds) - after_start
     for activation in Activation:
         backend.activate(torch.empty(1, 64), activation, gated=False)
+    compile_lesson_4()
 
     results = [describe(*build) for build in builds.values()]
     print(json.dumps({"builds": results, "later_builds": later_builds}))

@@ -105,6 +105,7 @@ def test_an_error_is_one_line(tiny_folder, arguments, problem):
     assert "Traceback" not in run.stderr
 
 
+@pytest.mark.slow
 def test_bench_against_every_peer(tiny_folder, tmp_path):
     path = tmp_path / "results.json"
     result = invoke(

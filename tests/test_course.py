@@ -1,4 +1,4 @@
-"""Whole lessons, as scripts and as notebooks. `make test-course` runs those marked `course`."""
+"""Whole lessons, as scripts and as notebooks. `make test-slow` runs those marked `slow`."""
 
 import json
 import re
@@ -75,7 +75,7 @@ def run_script(source, folder, *arguments, first="", **environment):
     return run.stdout
 
 
-@pytest.mark.course
+@pytest.mark.slow
 @each_lesson
 def test_as_a_script_with_a_llama_on_an_ascii_console(source, tmp_path):
     text = run_script(source, tmp_path, "--model", DEFAULT_MODEL, PYTHONIOENCODING="ascii")
@@ -83,7 +83,7 @@ def test_as_a_script_with_a_llama_on_an_ascii_console(source, tmp_path):
     assert saved and all((tmp_path / path).stat().st_size for path in saved)
 
 
-@pytest.mark.course
+@pytest.mark.slow
 @each_lesson
 def test_as_a_notebook_copied_alone(source, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
@@ -93,7 +93,7 @@ def test_as_a_notebook_copied_alone(source, tmp_path, monkeypatch):
     assert "Warning" not in printed(notebook)
 
 
-@pytest.mark.course
+@pytest.mark.slow
 def test_lesson_4_without_triton(tmp_path):
     text = run_script(lesson_path(4), tmp_path, first="sys.modules['triton'] = None; ")
     assert text.count("Skipped, as Triton is not available") == 3

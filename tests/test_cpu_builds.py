@@ -18,6 +18,7 @@ print(numba.get_num_threads(), torch.get_num_threads())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", OTHER_WIDTHS)
 def test_other_vector_widths_under_the_workqueue_layer(width):
     files = ["tests/test_cpu_kernels.py", "tests/test_same_bits.py"]
@@ -45,6 +46,7 @@ print(len(recorder.buffer))
     assert "Compiling" not in run.stderr
 
 
+@pytest.mark.slow
 def test_editing_a_helper_recompiles_with_a_notice(tmp_path):
     package = tmp_path / "minipaged_kernels"
     shutil.copytree(

@@ -7,9 +7,13 @@ import pytest
 from harness import run_python
 from minipaged_kernels.gpu import has_triton
 
-pytestmark = pytest.mark.skipif(not has_triton(), reason="Triton exists for Linux only")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not has_triton(), reason="Triton exists for Linux only"),
+]
 
 KERNELS = {"attend", "merge", "add_norm", "norm_heads", "activate", "write_cache"}
+LESSON_KERNELS = {"gather_kernel", "attention_kernel"}
 LEAST_SHARED_MEMORY = 99 * 1024  # of any card since Ampere
 
 
@@ -23,7 +27,7 @@ def report():
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(report, capability):
     builds = [build for build in report["builds"] if build["capability"] == capability]
-    assert {build["kernel"] for build in builds} == KERNELS
+    assert {build["kernel"] for build in builds} == KERNELS | LESSON_KERNELS
     assert max(build["shared_memory"] for build in builds) <= LEAST_SHARED_MEMORY
 
 

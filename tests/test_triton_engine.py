@@ -122,6 +122,7 @@ class TestWithoutAGpu:
     def test_once_triton_is_imported_it_says_what_to_set(self, tiny_folder):
         assert "Set TRITON_INTERPRET=1" in self.run(tiny_folder, "import triton").stderr
 
+    @pytest.mark.slow
     def test_the_gpu_benchmark_at_toy_size(self, tmp_path):
         path = tmp_path / "gpu.json"
         run = run_python("-m", "minipaged.bench.gpu", "--toy", "--json", path, TRITON_INTERPRET="0")

@@ -88,6 +88,7 @@ def test_the_self_check_passes(dtype):
     check_kernels(triton_backend(dtype), 4, 2, 16, 16)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets our NaN
 @pytest.mark.parametrize("error", [1.01, torch.nan])
 @pytest.mark.parametrize("operation", ["attention", "write_cache", "activate", "add_rms_norm"])
 def test_the_self_check_notices_a_wrong_kernel(operation, error):
