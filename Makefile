@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: demo lessons notebooks test test-slow lint bench gpu-check
+.PHONY: demo lessons notebooks test test-slow soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -16,11 +16,15 @@ notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not slow and not browser'
+	$(BIN)/python -m pytest -m 'not slow and not browser and not soak'
 
 # Whole lessons, benchmarks, builds for other machines, and the trace player. Needs Chromium.
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m 'slow or browser'
+
+# The long forms of the tests for leaks and hangs.
+soak: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m soak --capture=no
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -9,12 +9,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minipaged.llm import LLM
-    from minipaged.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
-    from minipaged.sampling.params import SamplingParams
+    from minipaged.outputs import (
+        BeamSearchOutput,
+        BeamSearchSequence,
+        CompletionOutput,
+        EngineStats,
+        Logprob,
+        RequestOutput,
+    )
+    from minipaged.sampling.params import BeamSearchParams, SamplingParams
 
-__all__ = ["LLM", "CompletionOutput", "EngineStats", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "EngineStats",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+]
 
-_MODULES = {"LLM": "llm", "SamplingParams": "sampling.params"}
+_MODULES = {
+    "LLM": "llm",
+    "BeamSearchParams": "sampling.params",
+    "SamplingParams": "sampling.params",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,13 +12,15 @@ from minipaged.devices import choose_backend, choose_device, choose_dtype, fall_
 from minipaged.engine import Engine
 from minipaged.graphs import CPU_SIZES, GPU_SIZES, GraphRunner, cuda_graph_recorder, on_device
 from minipaged.memory.manager import BlockManager
+from minipaged.memory.swap import SwappingBlockManager
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
+from minipaged.runner import Runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
-from minipaged.sizing import choose_num_blocks, cpu_budget, gpu_budget
+from minipaged.sizing import choose_num_blocks, choose_num_host_blocks, cpu_budget, gpu_budget
 from minipaged.source import Source, summarise
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 from minipaged.validator import Validator
@@ -49,7 +51,7 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         if not config.enforce_eager:
             record_graphs(runner, min(config.max_num_seqs, token_budget), max_model_len)
 
-    blocks = BlockManager(runner.num_blocks, config.block_size, config.enable_prefix_caching)
+    blocks = make_block_manager(config, runner)
     validator = Validator(
         tokenizer,
         vocab_size=pretrained.config.vocab_size,
@@ -60,6 +62,15 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         seed=config.seed,
     )
     return Engine(validator, Scheduler(blocks, config.max_num_seqs, token_budget), runner)
+
+
+def make_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:
+    pool = runner.num_blocks, config.block_size, config.enable_prefix_caching
+    if config.preemption_mode == "recompute":
+        return BlockManager(*pool)
+    num_host_blocks = choose_num_host_blocks(config, runner)
+    runner.mover.reserve_host_blocks(num_host_blocks)
+    return SwappingBlockManager(*pool, num_host_blocks)
 
 
 def start_on_cpu(

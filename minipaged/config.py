@@ -40,6 +40,7 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     preemption_mode: str = "recompute"
+    swap_space: float | None = None  # GiB
 
     seed: int | None = None
 
@@ -51,7 +52,7 @@ class EngineConfig:
         checks.one_of("attention_backend", self.attention_backend, _BACKENDS)
         checks.one_of("model_impl", self.model_impl, ["auto", "native"])
         checks.one_of("tensor_parallel_size", self.tensor_parallel_size, [1])
-        checks.one_of("preemption_mode", self.preemption_mode, ["recompute"])
+        checks.one_of("preemption_mode", self.preemption_mode, ["recompute", "swap"])
         for name in (
             "skip_tokenizer_init",
             "trust_remote_code",
@@ -68,6 +69,9 @@ class EngineConfig:
                 setattr(self, name, checks.integer(name, getattr(self, name), 1))
         if self.max_model_len is not None:
             self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
+        if self.swap_space is not None:
+            self.swap_space = checks.number("swap_space", self.swap_space, 0)
+            checks.one_of("With swap_space, preemption_mode", self.preemption_mode, ["swap"])
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed)
 

@@ -7,6 +7,7 @@ import torch
 from minipaged import checks
 from minipaged.events import Stepped
 from minipaged.interrupts import uninterrupted
+from minipaged.memory.manager import Move
 from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.request import Choice, Request, Sample
 from minipaged.runner import Runner
@@ -45,9 +46,9 @@ class Engine:
         if request.request_id in self._requests:
             raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
         self._requests[request.request_id] = request
-        for choice in request.choices:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+        first = request.choices[0]
+        self._choices[first.sequence] = first
+        self.scheduler.add(first.sequence)
 
     @torch.no_grad()
     def step(self) -> list[RequestOutput]:
@@ -59,10 +60,12 @@ class Engine:
             self._stepping = True
             with uninterrupted():
                 chunks = self.scheduler.schedule()
+                moves = self.scheduler.blocks.take_moves()
+                self.runner.mover.move(moves)
             if chunks:
                 hidden = self.runner.run(chunks)
                 samples = self._sample(chunks, hidden)
-                self._update(chunks, samples)
+                self._update(chunks, moves, samples)
         finally:
             self._stepping = False
             self._carry_out_aborts()
@@ -71,7 +74,8 @@ class Engine:
         return outputs
 
     def _sample(self, chunks: list[Chunk], hidden: Array) -> dict[Choice, Sample]:
-        choices, rows = [], []
+        choices: list[Choice] = []
+        rows: list[int] = []
         end = 0
         for chunk in chunks:
             choice = self._choices[chunk.sequence]
@@ -79,24 +83,34 @@ class Engine:
             if chunk.sequence.wants_logits_from is not None:
                 score_prompt(choice, chunk, hidden[start:end], self.runner)
             if chunk.end == len(chunk.sequence):  # part of a prompt predicts nothing new
-                choices.append(choice)
-                rows.append(end - 1)
-        if not choices:
-            return {}
-        return sample(choices, self.runner.logits(hidden, rows), self.runner.backend)
+                takers = [choice, *choice.request.unforked]  # one prompt, n first tokens
+                choices += takers
+                rows += [end - 1] * len(takers)
+        samples: dict[Choice, Sample] = {}
+        for first in range(0, len(rows), self.scheduler.max_num_seqs):  # logits are large
+            part = slice(first, first + self.scheduler.max_num_seqs)
+            logits = self.runner.logits(hidden, rows[part])
+            samples |= sample(choices[part], logits, self.runner.backend)
+        return samples
 
     @uninterrupted()
-    def _update(self, chunks: list[Chunk], samples: dict[Choice, Sample]) -> None:
+    def _update(
+        self, chunks: list[Chunk], moves: list[Move], samples: dict[Choice, Sample]
+    ) -> None:
         for chunk in chunks:
             self.scheduler.mark_computed(chunk)
         for choice, drawn in samples.items():
             choice.advance(drawn)
-            self._advanced[choice.request.request_id] = choice.request
+        advanced = {choice.request.request_id: choice.request for choice in samples}
+        self._advanced |= advanced
+        forks = dict(fork for request in advanced.values() for fork in request.branch().items())
+        for parent, children in forks.items():
+            self._choices |= {child.sequence: child for child in children}
+            self.scheduler.fork(parent.sequence, [child.sequence for child in children])
         for listener in self.listeners:
-            listener(Stepped(chunks, self._choices))
-        for choice in samples:
-            if choice.finish_reason:
-                self._retire(choice)
+            listener(Stepped(chunks, self._choices, moves, forks))
+        for request in advanced.values():
+            self._retire_finished(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are ignored."""
@@ -112,17 +126,17 @@ class Engine:
             with uninterrupted():
                 request_id = self._aborts.pop()
                 self._advanced.pop(request_id, None)
-                request = self._requests.get(request_id)
-                for choice in request.choices if request else ():
-                    if not choice.finish_reason:
-                        choice.finish_reason = "abort"
-                        self._retire(choice)
+                if request := self._requests.get(request_id):
+                    for choice in request.choices:
+                        choice.finish_reason = choice.finish_reason or "abort"
+                    self._retire_finished(request)
 
-    def _retire(self, choice: Choice) -> None:
-        self.scheduler.remove(choice.sequence)
-        del self._choices[choice.sequence]
-        if choice.request.finished:
-            del self._requests[choice.request.request_id]
+    def _retire_finished(self, request: Request) -> None:
+        for choice in request.choices:
+            if choice.finish_reason and self._choices.pop(choice.sequence, None):
+                self.scheduler.remove(choice.sequence)
+        if request.finished:
+            del self._requests[request.request_id]
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests or self._advanced)
@@ -143,6 +157,8 @@ class Engine:
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            swaps=blocks.swaps,
+            copies=blocks.copies,
         )
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from minipaged.memory.manager import Move
 from minipaged.request import Choice
 from minipaged.sequence import Chunk, Sequence
 
@@ -16,3 +17,5 @@ class Stepped:
 
     chunks: list[Chunk]
     choices: Mapping[Sequence, Choice]  # of every live request, running or waiting
+    moves: list[Move]  # made before the forward pass
+    forks: Mapping[Choice, list[Choice]]  # made after it: parent -> children

@@ -3,22 +3,25 @@
 import dataclasses
 import uuid
 from collections import abc
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
 from minipaged import checks
 from minipaged.assembly import build_engine
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-from minipaged.outputs import RequestOutput
+from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.request import Request
-from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.chat import Conversation, chat_prompt
+from minipaged.turns import Turns
 from minipaged.validator import Prompt
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
+Inbox = dict[str, RequestOutput]  # for one caller: the newest unread output of each request
+R = TypeVar("R", bound=Request)
 
 
 class LLM:
@@ -30,6 +33,8 @@ class LLM:
 
     def __init__(self, model: Any = DEFAULT_MODEL, **options: Any) -> None:
         self.engine = build_engine(model, EngineConfig(**options))
+        self._turns = Turns()  # at the engine, so that any thread may call
+        self._inboxes: dict[str, Inbox] = {}
 
     def generate(
         self,
@@ -39,23 +44,21 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete the prompts in one continuous batch. The results keep their order."""
-        requests = self._make_requests(prompts, sampling_params)
-        bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
-        unfinished = {request.request_id: request for request in requests}
-        num_tokens = 0
-        with bar, self._queued(requests):
-            while unfinished and self.engine.has_unfinished_requests():
-                ours = [out for out in self.engine.step() if out.request_id in unfinished]
-                finished = [unfinished.pop(out.request_id) for out in ours if out.finished]
-                for request in finished:
-                    if request.error:
-                        request.error.add_note(f"Raised for prompts[{requests.index(request)}].")
-                        raise request.error
-                num_tokens += len(ours)
-                rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
-                bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
-                bar.update(len(finished))
+        requests = _make_requests(self.engine.validator.make_request, prompts, sampling_params)
+        self._run(requests, use_tqdm)
         return [request.output() for request in requests]
+
+    def beam_search(
+        self,
+        prompts: Prompt | abc.Sequence[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """For each prompt, the `beam_width` most likely answers that the search finds."""
+        requests = _make_requests(self.engine.validator.make_beam_request, prompts, params)
+        self._run(requests, use_tqdm)
+        return [request.result() for request in requests]
 
     def chat(
         self,
@@ -92,7 +95,9 @@ class LLM:
         tokenizer = self.engine.validator.require_tokenizer("stream")
         if isinstance(prompt, list):
             prompt = chat_prompt(tokenizer, prompt, **_template_options(chat_template_kwargs))
-        (request,) = self._make_requests([prompt], sampling_params)
+        (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
+        if request.params.n > 1:
+            raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
         return self._pieces(request)  # a generator of its own, so that bad input fails at this call
 
     def get_tokenizer(self) -> Any:
@@ -103,11 +108,13 @@ class LLM:
         return dataclasses.replace(self.engine.validator.default_params)
 
     def reset_prefix_cache(self) -> None:
-        self.engine.reset_prefix_cache()
+        with self._turns:
+            self.engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Abort every request, and free the weights and the pool."""
-        self.engine.close()
+        with self._turns:
+            self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -115,51 +122,79 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_requests(
-        self, prompts: Prompt | abc.Sequence[Prompt], params: Params
-    ) -> list[Request]:
-        """Check them all before any is queued."""
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        if not isinstance(prompts, abc.Sequence) or not prompts:
-            checks.reject("prompts", "a prompt or a non-empty list of prompts", prompts)
-        each: abc.Sequence[Any] = (
-            params if isinstance(params, list | tuple) else [params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise ValueError(f"Got {len(prompts)} prompts but {len(each)} SamplingParams.")
-        requests = []
-        for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
-            request_id = uuid.uuid4().hex
-            try:
-                requests.append(self.engine.validator.make_request(request_id, prompt, own_params))
-            except ValueError as error:
-                where = f"prompts[{index}]: " if len(prompts) > 1 else ""
-                raise ValueError(f"{where}{error}") from None
-        return requests
+    def _run(self, requests: abc.Sequence[Request], use_tqdm: bool) -> None:
+        unfinished = {request.request_id: request for request in requests}
+        bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+        num_tokens = 0
+        with bar, self._queued(requests) as inbox:
+            while unfinished and (outputs := self._next_outputs(inbox)):
+                finished = [unfinished.pop(out.request_id) for out in outputs if out.finished]
+                for request in finished:
+                    if request.error:
+                        request.error.add_note(f"Raised for prompts[{requests.index(request)}].")
+                        raise request.error
+                num_tokens += sum(len(out.outputs) for out in outputs)
+                rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
+                bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
+                bar.update(len(finished))
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
-        (choice,) = request.choices
         shown = 0
-        with self._queued([request]):
-            # Read the request itself, not the step's results: other streams step the engine too.
-            while not request.finished or shown < len(choice.text.visible):
-                if piece := choice.text.visible[shown:]:
+        with self._queued([request]) as inbox:
+            while outputs := self._next_outputs(inbox):
+                if piece := outputs[-1].outputs[0].text[shown:]:
                     shown += len(piece)
                     yield piece
-                else:
-                    self.engine.step()
+                if outputs[-1].finished:
+                    break
         if request.error:
             raise request.error
 
+    def _next_outputs(self, inbox: Inbox) -> list[RequestOutput]:
+        """Step until there is news for this caller. Other threads and streams step too."""
+        while not inbox:
+            with self._turns:
+                if not inbox and not self.engine.has_unfinished_requests():
+                    return []  # they were aborted
+                for output in [] if inbox else self.engine.step():
+                    self._inboxes.get(output.request_id, {})[output.request_id] = output
+        return [inbox.pop(request_id) for request_id in list(inbox)]
+
     @contextmanager
-    def _queued(self, requests: list[Request]) -> Iterator[None]:
+    def _queued(self, requests: abc.Sequence[Request]) -> Iterator[Inbox]:
         """However the block ends, even by Ctrl-C, these requests hold nothing afterwards."""
+        inbox: Inbox = {}
         try:
-            for request in requests:
-                self.engine.enqueue(request)
-            yield
+            with self._turns:
+                for request in requests:
+                    self._inboxes[request.request_id] = inbox
+                    self.engine.enqueue(request)
+            yield inbox
         finally:
-            self.engine.abort_request(request.request_id for request in requests)
+            with self._turns:
+                self.engine.abort_request(request.request_id for request in requests)
+                for request in requests:
+                    self._inboxes.pop(request.request_id, None)
+
+
+def _make_requests(
+    make: Callable[[str, Prompt, Any], R], prompts: Prompt | abc.Sequence[Prompt], params: Any
+) -> list[R]:
+    """Check them all before any is queued."""
+    prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
+    if not isinstance(prompts, abc.Sequence) or not prompts:
+        checks.reject("prompts", "a prompt or a non-empty list of prompts", prompts)
+    each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise ValueError(f"Got {len(prompts)} prompts but {len(each)} SamplingParams.")
+    requests = []
+    for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            requests.append(make(uuid.uuid4().hex, prompt, own_params))
+        except ValueError as error:
+            where = f"prompts[{index}]: " if len(prompts) > 1 else ""
+            raise ValueError(f"{where}{error}") from None
+    return requests
 
 
 def _template_options(options: Mapping[str, Any] | None) -> Mapping[str, Any]:

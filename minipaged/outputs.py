@@ -36,13 +36,28 @@ class RequestOutput:
 
 
 @dataclass(frozen=True)
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's too, and any end token
+    text: str  # of all of them
+    cum_logprob: float  # of the new tokens, with no length penalty
+    finish_reason: str  # "stop" or "length"
+
+
+@dataclass(frozen=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first
+
+
+@dataclass(frozen=True)
 class EngineStats:
     num_blocks: int
     block_size: int
     bytes_per_block: int
     used_blocks: int  # held by live requests; blocks that only the prefix cache keeps are free
     peak_used_blocks: int
-    running: int
+    running: int  # sequences: each sample and each beam is one
     waiting: int
     preemptions: int
     prefix_hit_tokens: int
+    swaps: int  # the preemptions that saved their K/V
+    copies: int  # blocks copied on write

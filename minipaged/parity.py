@@ -48,23 +48,18 @@ def load_reference(
 
 def reference_greedy(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Greedy:
     """`generate(do_sample=False)` on one prompt, with the end tokens and `options` alone."""
-    shipped = model.generation_config
-    # Otherwise a checkpoint's repetition_penalty applies even to greedy decoding.
-    model.generation_config = GenerationConfig(eos_token_id=shipped.eos_token_id, pad_token_id=0)
-    input_ids = torch.tensor([prompt], device=model.device)
-    try:
-        result = model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            max_new_tokens=max_tokens,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-            **options,
-        )
-    finally:
-        model.generation_config = shipped
+    result = _generate(model, prompt, max_tokens, output_logits=True, **options)
     return Greedy(result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits))
+
+
+def reference_beams(
+    model: Any, prompt: list[int], width: int, max_tokens: int, **options: Any
+) -> list[list[int]]:
+    """Beam search's sequences, best first, with their prompt and without their padding."""
+    beams = {"num_beams": width, "num_return_sequences": width}
+    result = _generate(model, prompt, max_tokens, output_scores=True, **beams, **options)
+    lengths = len(prompt) + (result.beam_indices >= 0).sum(-1)
+    return [row[:length].tolist() for row, length in zip(result.sequences, lengths, strict=True)]
 
 
 def first_difference(token_ids: list[int], reference: Greedy) -> Difference | None:
@@ -75,3 +70,21 @@ def first_difference(token_ids: list[int], reference: Greedy) -> Difference | No
             logits = reference.logits[index]
             return Difference(index, ours, theirs, float(logits[theirs] - logits[ours]))
     return None
+
+
+def _generate(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Any:
+    shipped = model.generation_config
+    # Otherwise a checkpoint's repetition_penalty applies even to greedy decoding.
+    model.generation_config = GenerationConfig(eos_token_id=shipped.eos_token_id, pad_token_id=0)
+    input_ids = torch.tensor([prompt], device=model.device)
+    try:
+        return model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            return_dict_in_generate=True,
+            **options,
+        )
+    finally:
+        model.generation_config = shipped

@@ -40,13 +40,20 @@ class Request:
         self.tokenizer = tokenizer
         self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
         self.error: Exception | None = None
+        # Only the first is scheduled. The others fork from it once the prompt is computed.
         self.choices = [Choice(self, index) for index in range(params.n)]
+        self.unforked = self.choices[1:]
         if params.prompt_logprobs is not None:
             self.choices[0].sequence.wants_logits_from = 0
 
     @property
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
+
+    def branch(self) -> dict["Choice", list["Choice"]]:
+        """Called when choices have advanced. Returns the forks to make: parent -> children."""
+        children, self.unforked = self.unforked, []
+        return {self.choices[0]: children} if children else {}
 
     def detokenizer(self) -> Detokenizer | None:
         if self.tokenizer is None:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from minipaged.models.base import Model
+from minipaged.mover import Mover
 from minipaged.sequence import Chunk
 from minipaged_kernels import Array, Batch
 
@@ -23,6 +24,7 @@ class Runner:
             self.backend.allocate_cache(num_blocks, block_size, shape.kv_heads, shape.head_size)
             for _ in range(shape.layers)
         ]
+        self.mover = Mover(self.backend, self.caches)
 
     def run(self, chunks: list[Chunk]) -> Array:
         """Store the chunks' K/V, and return their hidden states end to end: [tokens, hidden]."""
@@ -38,6 +40,7 @@ class Runner:
         """Give back the weights and the pool."""
         vars(self).pop("model", None)
         self.caches.clear()
+        self.mover = Mover(self.backend, [])
 
 
 def flatten(chunks: list[Chunk], block_size: int) -> Batch:

@@ -1,7 +1,7 @@
 """Continuous batching: before every step, decide who runs and for how many tokens."""
 
 from collections import OrderedDict
-from itertools import islice
+from itertools import islice, takewhile
 
 from minipaged.memory.manager import BlockManager
 from minipaged.sequence import Chunk, Sequence
@@ -10,8 +10,8 @@ from minipaged.sequence import Chunk, Sequence
 class Scheduler:
     """First come, first served. A step's work depends on its batch, never on the queue's length.
 
-    Age counts from admission. The oldest sequence is never preempted, since alone it always fits.
-    So it finishes, the next becomes the oldest, and every sequence ends.
+    Age counts from admission. The oldest sequence with work to do advances, since alone it always
+    fits. So it finishes, the next becomes the oldest, and every sequence ends.
     """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int) -> None:
@@ -27,6 +27,16 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
+    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
+        """The children share the parent's blocks, and are as old as it is."""
+        queue = self.running if parent in self.running else self.waiting
+        older = list(takewhile(lambda sequence: sequence is not parent, queue))
+        for child in children:
+            self.blocks.fork(parent, child)
+            queue[child] = None
+        for sequence in reversed([*older, parent, *children]):
+            queue.move_to_end(sequence, last=False)
+
     def remove(self, sequence: Sequence) -> None:
         """The sequence finished or was aborted."""
         self.waiting.pop(sequence, None)
@@ -38,7 +48,12 @@ class Scheduler:
         preemptions_before = self.preemptions
         chunks = self._continue_running()
         if self.preemptions == preemptions_before:  # else the pool is full: admitting would thrash
-            chunks += self._admit_waiting(self.token_budget - sum(map(len, chunks)))
+            seats = self.max_num_seqs - len(chunks)
+            chunks += self._admit_waiting(seats, self.token_budget - sum(map(len, chunks)))
+        if not chunks and self.running:  # held sequences have the blocks of those they wait for
+            while self.running:
+                self._preempt_youngest()
+            return self.schedule()
         return chunks
 
     def mark_computed(self, chunk: Chunk) -> None:
@@ -48,9 +63,11 @@ class Scheduler:
     def _continue_running(self) -> list[Chunk]:
         # A prompt that is split takes all the remaining budget, so nobody is admitted after it.
         # It is therefore last in line, and never delays a decode.
-        chunks = []
+        chunks: list[Chunk] = []
         budget = self.token_budget
-        for sequence in list(self.running):
+        for sequence in [sequence for sequence in self.running if not sequence.is_held]:
+            if budget == 0 or len(chunks) == self.max_num_seqs:
+                break  # forks can outnumber a step; the rest keep their blocks and go later
             while sequence in self.running and not self.blocks.grow(sequence):
                 self._preempt_youngest()
             if sequence not in self.running:
@@ -62,16 +79,16 @@ class Scheduler:
     def _preempt_youngest(self) -> None:
         """It keeps its tokens and loses its K/V. On readmission they are one long prompt."""
         sequence, _ = self.running.popitem()
-        self.blocks.free(sequence)
+        self.blocks.evict(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
-    def _admit_waiting(self, budget: int) -> list[Chunk]:
+    def _admit_waiting(self, seats: int, budget: int) -> list[Chunk]:
         chunks = []
-        seats = self.max_num_seqs - len(self.running)
         being_filled = {self.blocks.next_key(sequence) for sequence in self.running}
-        for sequence in islice(self.waiting, min(seats, len(self.waiting))):
+        ready = (sequence for sequence in self.waiting if not sequence.is_held)
+        for sequence in islice(ready, min(seats, len(self.waiting))):
             if budget == 0:
                 break
             hits, missed = self.blocks.find_prefix(sequence)

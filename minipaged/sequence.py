@@ -23,6 +23,8 @@ class Sequence:
     # The prefix cache's name for each prefix of whole, computed blocks.
     prefix_ids: list[int] = field(default_factory=list)
 
+    # It has nothing to compute until other sequences catch up: a beam, before the next selection.
+    is_held: bool = False
     # How many tokens the first admission found in the prefix cache.
     num_cached_tokens: int | None = None
     # Logits are normally wanted for the last token alone. Prompt logprobs want earlier ones too.

@@ -14,6 +14,7 @@ from minipaged_kernels.machine import available_memory
 logger = logging.getLogger("minipaged")
 
 GPU_MARGIN = 512 * 2**20  # for CUDA graphs, and for gaps between allocations
+DEFAULT_SWAP_BYTES = 4 * 2**30
 
 
 def cpu_budget() -> tuple[int, int]:
@@ -82,3 +83,18 @@ def choose_num_blocks(
             "No sequence can be longer than the pool."
         )
     return num_blocks
+
+
+def choose_num_host_blocks(config: EngineConfig, runner: Runner) -> int:
+    """For swapping. The default is 4 GiB, or a quarter of the memory left if that is less."""
+    pool_bytes = runner.num_blocks * runner.bytes_per_block
+    left = max(0, available_memory() - pool_bytes * (runner.backend.device.type == "cpu"))
+    size = min(DEFAULT_SWAP_BYTES, left // 4)
+    if config.swap_space is not None:
+        size = int(config.swap_space * 2**30)
+    if size > left:
+        raise ValueError(
+            f"A swap_space of {config.swap_space:g} GiB does not fit in the {left / 2**30:.1f} GiB "
+            "of memory that is left."
+        )
+    return size // runner.bytes_per_block

@@ -1,16 +1,19 @@
 """The door. A request that passes here always finishes, so nothing behind it checks again."""
 
 import dataclasses
+import functools
 import random
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from minipaged import checks
+from minipaged.beams import BeamRequest
 from minipaged.request import Request
-from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.tokenizer import Tokenizer, encode
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
+R = TypeVar("R", bound=Request)
 
 
 class Validator:
@@ -35,6 +38,27 @@ class Validator:
     def make_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None
     ) -> Request:
+        return self._make(Request, request_id, prompt, params)
+
+    def make_beam_request(
+        self, request_id: str, prompt: Prompt, search: BeamSearchParams
+    ) -> BeamRequest:
+        if not isinstance(search, BeamSearchParams):
+            checks.reject("params", "a BeamSearchParams", search)
+        search = dataclasses.replace(search)
+        # Enough candidates to fill the beams even if each beam's best are all end tokens.
+        candidates = search.beam_width * max(2, 1 + len(self.end_token_ids))
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=search.max_tokens,
+            ignore_eos=search.ignore_eos,
+            logprobs=min(candidates, self.vocab_size),
+        )
+        return self._make(functools.partial(BeamRequest, search=search), request_id, prompt, params)
+
+    def _make(
+        self, kind: Callable[..., R], request_id: str, prompt: Prompt, params: SamplingParams | None
+    ) -> R:
         if not isinstance(request_id, str):
             checks.reject("request_id", "a string", request_id)
         params = self._check_params(self.default_params if params is None else params)
@@ -43,7 +67,7 @@ class Validator:
         if params.max_tokens is not None:
             max_length = min(max_length, len(token_ids) + params.max_tokens)
         model_end_tokens = frozenset() if params.ignore_eos else self.end_token_ids
-        return Request(
+        return kind(
             request_id,
             text,
             token_ids,

@@ -17,12 +17,16 @@ TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def harsh_llm(model, **options):
     options.setdefault("num_blocks", 64)
+    if options.get("preemption_mode") == "swap":
+        options.setdefault("swap_space", 0.02)
     if "tokenizer" not in options and not isinstance(model, str | Path):
         options["skip_tokenizer_init"] = True
     llm = LLM(model, **{"device": "cpu"} | options)
     for cache in llm.engine.runner.caches:
         for array in cache:
             array[:] = torch.nan
+    for host in llm.engine.runner.mover.hosts:
+        host[:] = torch.nan
 
     schedule = llm.engine.scheduler.schedule
     llm.steps = []  # for each step, the (start, end) of its chunks

@@ -1,8 +1,9 @@
-"""Random arrivals, steps and aborts on a tiny pool."""
+"""Random arrivals, forks, beam searches, steps and aborts on a tiny pool."""
 
 import functools
 from collections import Counter
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -14,16 +15,27 @@ from hypothesis.stateful import (
 )
 
 from harness import as_prompt, harsh_llm
-from minipaged import SamplingParams
+from minipaged import BeamSearchParams, SamplingParams
 from tiny import random_ids, tiny_model
 
 SLOTS = 24
 MODEL = tiny_model("mistral")
+MODEL.generation_config.eos_token_id = [*range(12)]
+SLOT_BYTES = 2 * 2 * 2 * 12 * 4
+EVENTS = ("finished", "searched", "aborted", "preemptions", "swaps", "copies", "prefix_hit_tokens")
 seen = Counter()
 
+prompts = st.builds(
+    lambda stem, length, tail: (*random_ids(length, seed=stem), *tail),
+    st.integers(0, 2),
+    st.integers(1, 18),
+    st.lists(st.integers(0, 2), max_size=5),
+)
 
-def make_params(max_tokens, sampling_seed, scored):
+
+def make_params(max_tokens, sampling_seed, scored, n):
     return SamplingParams(
+        n=n,
         temperature=0 if sampling_seed is None else 1,
         seed=sampling_seed,
         max_tokens=max_tokens,
@@ -42,6 +54,13 @@ def alone(prompt, *choices):
     return roomy_llm().generate(as_prompt(prompt), make_params(*choices), use_tqdm=False)[0]
 
 
+def assert_balanced(pool, tables):
+    holders = Counter(block for table in tables for block in table)
+    assert all(pool.reference_count(b) == holders[b] for b in range(pool.num_blocks))
+    untouched = range(pool._first_untouched, pool.num_blocks)
+    assert sorted([*holders, *pool._empty, *pool._idle, *untouched]) == [*range(pool.num_blocks)]
+
+
 class EngineMachine(RuleBasedStateMachine):
     engine = None
 
@@ -50,8 +69,10 @@ class EngineMachine(RuleBasedStateMachine):
         budget=st.sampled_from([64, 9, 4, 2, 1]),
         max_num_seqs=st.sampled_from([8, 3, 1]),
         caching=st.sampled_from([True, True, False]),
+        host_slots=st.sampled_from([96, 16, None]),
     )
-    def start(self, block_size, budget, max_num_seqs, caching):
+    def start(self, block_size, budget, max_num_seqs, caching, host_slots):
+        swap = {"preemption_mode": "swap", "swap_space": (host_slots or 0) * SLOT_BYTES / 2**30}
         self.llm = harsh_llm(
             MODEL,
             block_size=block_size,
@@ -59,42 +80,63 @@ class EngineMachine(RuleBasedStateMachine):
             max_num_batched_tokens=budget,
             max_num_seqs=max_num_seqs,
             enable_prefix_caching=caching,
+            **swap if host_slots else {},
         )
         self.engine = self.llm.engine
+        self.engine.listeners.append(self.nothing_shared_was_written)
         self.budget, self.max_num_seqs = budget, max_num_seqs
         self.expected = {}  # of the live requests
+        self.searches = {}
         self.arrivals = 0
 
     @rule(
-        stem=st.integers(0, 2),
-        stem_length=st.integers(1, 18),
-        tail=st.lists(st.integers(0, 2), max_size=5),
-        choices=st.tuples(st.integers(1, 20), st.none() | st.integers(0, 3), st.booleans()),
-        copies=st.integers(1, 3),
+        prompt=prompts,
+        choices=st.tuples(
+            st.integers(1, 20), st.none() | st.integers(0, 3), st.booleans(), st.integers(1, 4)
+        ),
+        copies=st.integers(1, 2),
     )
-    def arrive(self, stem, stem_length, tail, choices, copies):
-        prompt = (*random_ids(stem_length, seed=stem), *tail)
+    def arrive(self, prompt, choices, copies):
         for _ in range(copies):
             self.arrivals += 1
             self.engine.add_request(str(self.arrivals), as_prompt(prompt), make_params(*choices))
             self.expected[str(self.arrivals)] = alone(prompt, *choices)
 
+    @rule(prompt=prompts, width=st.integers(1, 4), max_tokens=st.integers(1, 8))
+    def search(self, prompt, width, max_tokens):
+        self.arrivals += 1
+        name, params = str(self.arrivals), BeamSearchParams(beam_width=width, max_tokens=max_tokens)
+        self.searches[name] = self.engine.validator.make_beam_request(
+            name, as_prompt(prompt), params
+        )
+        self.engine.enqueue(self.searches[name])
+        roomy_llm().steps.clear()
+        (self.expected[name],) = roomy_llm().beam_search(as_prompt(prompt), params)
+
     @rule(count=st.integers(1, 8))
     def step(self, count):
         for _ in range(count):
+            had_work = bool(self.expected)
             for output in self.engine.step():
-                expected = self.expected[output.request_id]
-                tokens, all_tokens = output.outputs[0].token_ids, expected.outputs[0].token_ids
-                assert tokens == all_tokens[: len(tokens)]
-                assert output.finished == (tokens == all_tokens)
-                assert output.prompt_logprobs == expected.prompt_logprobs
-                if output.finished:
-                    del self.expected[output.request_id]
-                    seen["finished"] += 1
+                self.check(output)
             sizes = [end - start for start, end in self.llm.steps[-1]]
             assert all(sizes) and sum(sizes) <= self.budget and len(sizes) <= self.max_num_seqs
-            assert sizes or not self.expected  # live requests always make progress
+            assert bool(sizes) == had_work  # live requests always make progress
+            seen["steps"] += had_work
             self.blocks_balance()
+
+    def check(self, output):
+        expected = self.expected[output.request_id]
+        if search := self.searches.get(output.request_id):
+            assert not output.finished or search.result() == expected
+        else:
+            for ours, whole in zip(output.outputs, expected.outputs, strict=True):
+                assert ours.token_ids == whole.token_ids[: len(ours.token_ids)]
+            assert output.finished == (output.outputs == expected.outputs)
+            assert output.prompt_logprobs == expected.prompt_logprobs
+        if output.finished:
+            del self.expected[output.request_id]
+            seen["searched" if search else "finished"] += 1
 
     @rule(back=st.integers(0, 6))
     def abort(self, back):
@@ -106,21 +148,27 @@ class EngineMachine(RuleBasedStateMachine):
     def reset_prefix_cache(self):
         self.llm.reset_prefix_cache()
 
+    def nothing_shared_was_written(self, event):
+        size = self.engine.scheduler.blocks.block_size
+        new = {child.sequence for children in event.forks.values() for child in children}
+        holders = Counter(b for each in event.choices if each not in new for b in each.block_table)
+        for chunk in event.chunks:
+            written = chunk.sequence.block_table[chunk.start // size : (chunk.end - 1) // size + 1]
+            assert all(holders[block] == 1 for block in written)
+
     @invariant()
     def blocks_balance(self):
-        scheduler = self.engine.scheduler
-        pool, block_size = scheduler.blocks.pool, scheduler.blocks.block_size
-        holders = Counter(block for each in scheduler.running for block in each.block_table)
-        assert all(pool.reference_count(b) == holders[b] for b in range(pool.num_blocks))
-        untouched = range(pool._first_untouched, pool.num_blocks)
-        assert sorted([*holders, *pool._empty, *pool._idle, *untouched]) == [
-            *range(pool.num_blocks)
-        ]
+        scheduler, blocks = self.engine.scheduler, self.engine.scheduler.blocks
+        assert_balanced(blocks.pool, [each.block_table for each in scheduler.running])
+        if hasattr(blocks, "host"):
+            assert_balanced(blocks.host, map(blocks.host_table, scheduler.waiting))
         assert not any(each.block_table for each in scheduler.waiting)
-        assert len(scheduler.running) + len(scheduler.waiting) == len(self.expected)
+        live = [self.engine._choices[each] for each in [*scheduler.running, *scheduler.waiting]]
+        assert {choice.request.request_id for choice in live} == set(self.expected)
+        assert len(live) == len(self.engine._choices)
         for each in scheduler.running:
-            for block in each.block_table[each.num_computed // block_size :]:  # yet to be written
-                assert holders[block] == 1 and block not in scheduler.blocks.cache
+            unwritten = each.block_table[each.num_computed // blocks.block_size :]
+            assert not any(block in blocks.cache for block in unwritten)
 
     def teardown(self):
         if self.engine is None:
@@ -129,10 +177,24 @@ class EngineMachine(RuleBasedStateMachine):
             self.step(1)
         stats = self.engine.stats()
         assert (self.expected, stats.used_blocks) == ({}, 0)
-        seen.update(preemptions=stats.preemptions, prefix_hits=stats.prefix_hit_tokens)
+        seen.update({name: getattr(stats, name, 0) for name in EVENTS})
+
+
+def run_machine(examples, random_seed):
+    limits = settings(max_examples=examples, stateful_step_count=30, deadline=None, database=None)
+    run_state_machine_as_test(seed(random_seed)(EngineMachine), settings=limits)
 
 
 def test_no_leak_no_hang_and_no_changed_token():
-    limits = settings(max_examples=80, stateful_step_count=30, deadline=None, database=None)
-    run_state_machine_as_test(seed(0)(EngineMachine), settings=limits)
-    assert min(seen[event] for event in ("finished", "aborted", "preemptions", "prefix_hits")) > 20
+    seen.clear()
+    run_machine(60, random_seed=0)
+    assert min(seen[event] for event in EVENTS) > 20, seen
+
+
+@pytest.mark.soak
+def test_a_hundred_thousand_steps():
+    seen.clear()
+    while seen["steps"] < 100_000:
+        run_machine(100, random_seed=1 + seen["steps"])
+    print(dict(seen))
+    assert min(seen[event] for event in EVENTS) > 200, seen

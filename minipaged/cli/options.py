@@ -26,8 +26,10 @@ ENGINE: Flags = {
     "gpu_memory_utilization": (float, "The share of the GPU to use. Default: 0.9."),
     "enable_prefix_caching": (bool, "Reuse the K/V of repeated prefixes. Default: on."),
     "max_model_len": (int, "The longest prompt plus output."),
-    "max_num_seqs": (int, "The most requests in a step."),
+    "max_num_seqs": (int, "The most sequences in a step."),
     "max_num_batched_tokens": (int, "The most tokens in a step."),
+    "preemption_mode": (str, "recompute or swap. Default: recompute."),
+    "swap_space": (float, "GiB of host memory for swapping. Default: up to 4."),
 }
 
 SAMPLING: Flags = {

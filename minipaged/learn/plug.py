@@ -67,7 +67,7 @@ def engine_with(
     **options: Any,
 ) -> PluggedLLM:
     """The real engine on the reference back end, with these parts in place of its own."""
-    if allocator or policy:  # neither knows about shared blocks
+    if allocator or policy:  # neither knows about idle blocks
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
     llm = PluggedLLM(model.hf, device="cpu", attention_backend="reference", **text, **options)
@@ -102,9 +102,11 @@ class _AllocatorPool(BlockPool):
         return block
 
     def release(self, block: int, keep_contents: bool) -> None:
-        self.calls["allocator"] += 1
-        del self._references[block]
-        self.allocator.free(block)
+        self._references[block] -= 1
+        if self._references[block] == 0:
+            self.calls["allocator"] += 1
+            del self._references[block]
+            self.allocator.free(block)
 
 
 class _PolicyScheduler(Scheduler):

@@ -1,18 +1,31 @@
 """Block tables: giving each sequence the blocks its tokens need, and taking them back."""
 
+from typing import Literal, NamedTuple
+
 from minipaged.memory.pool import BlockPool
 from minipaged.memory.prefix_cache import EMPTY_PREFIX, BlockKey, CachedBlock, PrefixCache
 from minipaged.sequence import Sequence
 
 
+class Move(NamedTuple):
+    """An order to copy one block's K/V. Moves are carried out in order, before the forward pass."""
+
+    kind: Literal["copy", "swap out", "swap in"]
+    source: int
+    target: int
+
+
 class BlockManager:
-    """Only full, computed blocks are shared, and nothing writes to those: no copy is needed."""
+    """Blocks are shared by a prefix hit or a fork. Nothing ever writes into a shared block."""
 
     def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
         self.block_size = block_size
         self.enable_prefix_caching = enable_prefix_caching
         self.pool = BlockPool(num_blocks)
         self.cache = PrefixCache()
+        self.moves: list[Move] = []
+        self.copies = 0
+        self.swaps = 0
 
     def find_prefix(self, sequence: Sequence) -> tuple[list[CachedBlock], BlockKey | None]:
         """The cached blocks that a sequence could start from, and the key that missed, if any."""
@@ -46,14 +59,28 @@ class BlockManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for every known token, or return False and change nothing."""
-        missing = self._blocks_needed(sequence) - len(sequence.block_table)
-        if missing > self.pool.num_free:
+        table = sequence.block_table
+        missing = self._blocks_needed(sequence) - len(table)
+        last, filled = divmod(sequence.num_computed, self.block_size)
+        must_copy = filled > 0 and self.pool.reference_count(table[last]) > 1
+        if missing + must_copy > self.pool.num_free:
             return False
-        for _ in range(missing):
-            block = self.pool.allocate()
-            self.cache.forget(block)  # if it was idle, this is its eviction
-            sequence.block_table.append(block)
+        if must_copy:  # copy-on-write: the next token goes into a block that others hold too
+            shared, table[last] = table[last], self._allocate()
+            self.moves.append(Move("copy", shared, table[last]))
+            self.pool.release(shared, keep_contents=False)
+            self.copies += 1
+        table += [self._allocate() for _ in range(missing)]
         return True
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child's computed tokens are the parent's, so it points at the same blocks."""
+        for block in parent.block_table:
+            self.pool.share(block)
+        child.block_table = list(parent.block_table)
+        child.prefix_ids = list(parent.prefix_ids)
+        child.num_computed = parent.num_computed
+        child.num_cached_tokens = parent.num_cached_tokens
 
     def next_key(self, sequence: Sequence) -> BlockKey | None:
         """The key of the next block to enter the cache, once all that block's tokens are known."""
@@ -76,9 +103,26 @@ class BlockManager:
         sequence.prefix_ids.clear()
         sequence.num_computed = 0
 
+    def evict(self, sequence: Sequence) -> None:
+        """Take a preempted sequence's blocks. `swap.py` saves their contents first."""
+        self.free(sequence)
+
+    def host_table(self, sequence: Sequence) -> list[int]:
+        """The blocks in host memory that a preempted sequence was saved to."""
+        return []
+
+    def take_moves(self) -> list[Move]:
+        moves, self.moves = self.moves, []
+        return moves
+
     def reset_prefix_cache(self) -> None:
         self.cache.clear()
         self.pool.empty_idle_blocks()
+
+    def _allocate(self) -> int:
+        block = self.pool.allocate()
+        self.cache.forget(block)  # if it was idle, this is its eviction
+        return block
 
     def _blocks_needed(self, sequence: Sequence) -> int:
         return (len(sequence) + self.block_size - 1) // self.block_size

@@ -10,6 +10,9 @@ from minipaged import checks
 # (token ids so far [1, length], scores [1, vocabulary]) -> scores, as in Transformers.
 LogitsProcessor = Callable[[Any, Any], Any]
 
+MOST_SAMPLES = 4096
+MOST_BEAMS = 256
+
 
 @checks.known_options("SamplingParams")
 @dataclass(kw_only=True)
@@ -41,8 +44,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Check every field, and replace each collection with a copy in one standard form."""
-        if checks.integer("n", self.n, 1) > 1:
-            raise ValueError("n above 1 is not supported. Send the prompt several times instead.")
+        self.n = checks.integer("n", self.n, 1, MOST_SAMPLES)
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed)
 
@@ -88,6 +90,21 @@ class SamplingParams:
             )
             for token_id, bias in (self.logit_bias or {}).items()
         }
+
+
+@checks.known_options("BeamSearchParams")
+@dataclass(kw_only=True)
+class BeamSearchParams:
+    beam_width: int = 4
+    max_tokens: int = 16
+    length_penalty: float = 1.0
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        self.beam_width = checks.integer("beam_width", self.beam_width, 1, MOST_BEAMS)
+        self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
+        checks.flag("ignore_eos", self.ignore_eos)
 
 
 def _as_list(name: str, items: Any) -> list[Any]:

@@ -31,7 +31,8 @@ function drawRequest(stage, trace, row, links) {
   for (let logical = 0; logical * trace.block_size < row.known; logical++) {
     const physical = row.table[logical];
     const isPlaced = physical !== undefined;
-    const block = add(blocks, "div", isPlaced ? "block" : "block unplaced");
+    const saved = row.host_table[logical];
+    const block = add(blocks, "div", isPlaced ? "block" : saved === undefined ? "block unplaced" : "block saved");
     const slots = add(block, "div", "slots");
     for (let i = logical * trace.block_size; i < (logical + 1) * trace.block_size; i++) {
       if (i < row.stored) {
@@ -45,6 +46,8 @@ function drawRequest(stage, trace, row, links) {
     if (isPlaced) {
       add(block, "small", "", `${logical} → ${physical}`);
       links.push({ row, element, block, logical, physical });
+    } else if (saved !== undefined) {
+      add(block, "small", "", `${logical} → host ${saved}`);
     }
   }
 }
@@ -71,6 +74,11 @@ function drawPool(stage, trace, frame, links, blockIds) {
       }
     }
     add(block, "small", "count", count ? `${count} ref${count > 1 ? "s" : ""}` : state);
+    for (const [kind, source, target] of frame.moves) {
+      if (kind === "copy" && target === id) add(block, "small", "move", `copy of ${source}`);
+      if (kind === "swap in" && target === id) add(block, "small", "move", `← host ${source}`);
+      if (kind === "swap out" && source === id) add(block, "small", "move", `→ host ${target}`);
+    }
     elements.set(id, block);
   }
   return elements;
@@ -104,7 +112,7 @@ function blocksToDraw(trace) {
 function drawFrame(stage, trace, frame, blockIds) {
   stage.replaceChildren();
   const links = [];
-  const inQueue = (row) => row.state === "waiting" || row.state === "preempted";
+  const inQueue = (row) => row.table.length === 0;
   const groups = { Queue: frame.rows.filter(inQueue), "Running batch": frame.rows.filter((row) => !inQueue(row)) };
   for (const [title, rows] of Object.entries(groups)) {
     heading(stage, rows.length ? title : `${title}: empty`);

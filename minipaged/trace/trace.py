@@ -28,14 +28,15 @@ class TracedRequest:
 
 @dataclass
 class Row:
-    """One request in one frame."""
+    """One sequence in one frame."""
 
     request: int
-    state: str  # "waiting", "running", "preempted" or "finished"
+    state: str  # "waiting", "running", "preempted", "swapped", "held" or "finished"
     known: int
     stored: int
     computed: int  # in this step: the last of the stored tokens
     table: list[int]
+    host_table: list[int] = field(default_factory=list)  # if it is swapped out
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Frame:
     rows: list[Row]  # the running batch, then the queue
     references: dict[int, int]  # of the blocks that are held
     cached: list[int]  # blocks that the prefix cache can find
+    moves: list[tuple[str, int, int]] = field(default_factory=list)  # (kind, source, target)
 
 
 @dataclass

@@ -1,0 +1,35 @@
+"""Carrying out the block manager's moves on the tensors, in any back end's layout."""
+
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minipaged.memory.manager import Move
+from minipaged_kernels import Backend, KVCache
+
+
+class Mover:
+    def __init__(self, backend: Backend, caches: list[KVCache]) -> None:
+        self.backend = backend
+        self.pools = [torch.as_tensor(array) for cache in caches for array in cache]
+        self.reserve_host_blocks(0)
+
+    def reserve_host_blocks(self, count: int) -> None:
+        """Not pinned, so that it takes memory only as it is used."""
+        self.hosts = [torch.empty(count, *pool.shape[1:], dtype=pool.dtype) for pool in self.pools]
+
+    def move(self, moves: list[Move]) -> None:
+        # Neighbours of one kind never depend on each other, so they can go together.
+        for kind, group in groupby(moves, key=lambda move: move.kind):
+            _, sources, targets = zip(*group, strict=True)
+            from_tensors = self.hosts if kind == "swap in" else self.pools
+            to_tensors = self.hosts if kind == "swap out" else self.pools
+            read, write = self._index(sources, from_tensors), self._index(targets, to_tensors)
+            for source, target in zip(from_tensors, to_tensors, strict=True):
+                target.index_copy_(0, write, source.index_select(0, read).to(target.device))
+
+    def _index(self, blocks: tuple[int, ...], tensors: list[Tensor]) -> Tensor:
+        index = np.array(blocks, np.int64)
+        return torch.as_tensor(index if tensors is self.hosts else self.backend.array(index))
