@@ -51,12 +51,16 @@ report("Fixed batches", static)
 
 
 # %% tags=["build"]
+def new_pool(model: Decoder, num_blocks: int, block_size: int) -> tuple[Memory, PagedCache]:
+    return Memory(num_blocks, block_size), PagedCache(model, num_blocks, block_size)
+
+
 def serve(
-    model: Decoder, jobs: list[Job], policy: Policy, budget: int, num_blocks: int, block_size: int
+    model: Decoder, jobs: list[Job], policy: Policy, budget: int, memory: Memory, cache: PagedCache
 ) -> Run:
+    _, num_blocks, block_size, _, _ = cache.keys.shape
     if any(len(job.prompt) + job.max_new_tokens > num_blocks * block_size for job in jobs):
         raise ValueError("A request might not fit even alone, and would then wait for ever.")
-    memory, cache = Memory(num_blocks, block_size), PagedCache(model, num_blocks, block_size)
     sequences = [Sequence(list(job.prompt)) for job in jobs]
     running, waiting = [], deque()
     run = Run(model, jobs)
@@ -99,7 +103,7 @@ def take_turns(running: list[Sequence], waiting: deque[Sequence], memory: Memory
 
 
 # %%
-interleaved = serve(model, jobs, take_turns, budget=64, num_blocks=32, block_size=4)
+interleaved = serve(model, jobs, take_turns, 64, *new_pool(model, num_blocks=32, block_size=4))
 report("Taking turns", interleaved)
 
 # %% [markdown]
@@ -160,7 +164,7 @@ def schedule(
 def generate(
     model: Decoder, jobs: list[Job], budget: int = 64, num_blocks: int = 64, block_size: int = 4
 ) -> Run:
-    return serve(model, jobs, schedule, budget, num_blocks, block_size)
+    return serve(model, jobs, schedule, budget, *new_pool(model, num_blocks, block_size))
 
 
 # %%
@@ -216,7 +220,7 @@ learn.show(trace, "5_trace")
 
 # %% [markdown]
 # The engine's own scheduler has the same three rules. It adds a limit on the number of sequences,
-# and the **prefix cache**: a prompt that begins like an earlier one starts from that one's blocks.
+# and what lesson 6 is about: forks, held sequences, and prompts that start from cached blocks.
 # vLLM's is `schedule` in `vllm/v1/core/sched/scheduler.py`.
 
 # %%
@@ -225,8 +229,9 @@ learn.show_source("minipaged.scheduler:Scheduler")
 # %% [markdown]
 # ## The ladder
 #
-# Every stage of the course on the same eight requests, some arriving late. The last rung is the
-# finished engine with its tuned CPU kernels, which take half a minute to compile the first time.
+# Every stage of the course on the same eight requests, some arriving late. The rungs without paging
+# run on Transformers' own cache, as such servers did. The last is the finished engine with its
+# tuned CPU kernels, which take half a minute to compile the first time.
 #
 # **Predict.** Which stages buy memory, and which buy speed?
 
@@ -277,6 +282,4 @@ print(f"Of {first_pass.stored} tokens stored, {2 * common} repeat another user's
 
 # %% [markdown]
 # Users who begin alike store the same keys and values again and again. With block tables the cure
-# is near: let two tables point at one block. The finished engine does, and you can watch it with
-# `minipaged trace "a long prompt" "a long prompt, and more"`. To read the whole engine, follow
-# `docs/architecture.md`.
+# is near: let two tables point at one block. That is lesson 6.

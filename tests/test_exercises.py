@@ -1,4 +1,5 @@
 import json
+import math
 import runpy
 
 import pytest
@@ -35,6 +36,14 @@ def blend(a, out_a, b, out_b):
     return a / (a + b) * out_a + b / (a + b) * out_b
 
 
+def alike(a, b):
+    return next((i for i, token in enumerate(a) if b[i : i + 1] != [token]), len(a))
+
+
+def piece(slots):
+    return 2 ** math.ceil(math.log2(slots))
+
+
 WRONG = [
     ("tokens_fed", lambda p, n, c: p + n if c else sum(range(p, p + n)), "never fed"),
     ("tokens_fed", lambda p, n, c: p + n - 1 if c else p * n, "grows"),
@@ -68,6 +77,18 @@ WRONG = [
     ("split_budget", lambda needs, budget: [min(n, budget) for n in needs], "whole step"),
     ("count_victims", evict, "youngest"),
     ("count_victims", lambda held, free, needed: evict(held[::-1], 0, needed), "already free"),
+    ("blocks_held", lambda p, answers, n: sum(-(-(p + a) // n) for a in answers), "held once"),
+    ("blocks_held", lambda p, answers, n: -(-p // n) + sum(-(-a // n) for a in answers), "copied"),
+    ("cached_tokens", lambda p, e, n: alike(p, e) // n * n, "last token"),
+    ("cached_tokens", lambda p, e, n: alike(p[:-1], e), "whole blocks"),
+    ("learned_guess", lambda past, pc: past[math.ceil(len(past) * pc / 100) - 1], "sort"),
+    ("learned_guess", lambda past, pc: sorted(past)[int(len(past) * pc / 100) - 1], "up"),
+    ("buddy_waste", lambda p, a, g, c: (g - a, piece(p + g) - (p + g)), "context"),
+    (
+        "buddy_waste",
+        lambda p, a, g, c: (piece(r := min(p + g, c)) - p - a, piece(r) - r),
+        "rounding",
+    ),
 ]
 
 

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from harness import references_for
-from minipaged import learn
-from minipaged.learn import Decoder, Job, lesson
-from minipaged.parity import load_reference, reference_greedy
+from harness import as_prompt, references_for
+from minipaged import BeamSearchParams, learn
+from minipaged.learn import Decoder, Job, baselines, lesson
+from minipaged.learn.run import differences
+from minipaged.parity import load_reference, reference_beams, reference_greedy
 from minipaged.source import Source
 from minipaged.text.tokenizer import load_tokenizer
 from tiny import random_ids, tiny_model
@@ -23,11 +24,18 @@ STAGES = {
     "tables": lambda: lesson(3).generate,
     "twin": lambda: partial(lesson(4).generate, attention=lesson(4).twin_attention),
     "compiled": lambda: partial(lesson(4).generate, block_size=3),
-    "turns": lambda: partial(
-        lesson(5).serve, policy=lesson(5).take_turns, budget=64, num_blocks=64, block_size=4
-    ),
+    "turns": lambda: take_turns,
     "continuous": lambda: partial(lesson(5).generate, budget=5),
+    "sharing": lambda: lesson(6).generate,
+    "swapping": lambda: partial(lesson(7).generate, guess=4),
+    "one at a time": lambda: baselines.one_at_a_time,
+    "static batches": lambda: partial(baselines.static_batches, batch_size=2),
 }
+
+
+def take_turns(model, jobs):
+    pool = lesson(5).new_pool(model, 64, 4)
+    return lesson(5).serve(model, jobs, lesson(5).take_turns, 64, *pool)
 
 
 def make_case(kind):
@@ -170,6 +178,74 @@ def test_the_three_parts_run_together_in_the_engine(case):
     assert learn.run_engine(llm, model, staggered(jobs, (0, 1, 2))).outputs == expected
     assert set(llm.calls) == {"allocator", "attention", "policy"}
     assert (llm.engine.stats().preemptions > 0, llm.engine.stats().used_blocks) == (True, 0)
+
+
+def test_lesson_6_forks_share_a_prompt_and_need_their_copies(case):
+    model, jobs, _ = case
+    prompt = jobs[0].prompt[:7]
+    forks = [Job([*prompt, token_id], 6) for token_id in (5, 40, 99)]
+    expected = [reference_greedy(model.hf, job.prompt, 6).token_ids for job in forks]
+    run = lesson(6).generate_forks(model, forks, lesson(6).CopyingMemory)
+    assert run.outputs == expected
+    assert [step.fed for step in run.steps[:2]] == [{0: 7}, {0: 1, 1: 1, 2: 1}]
+    first, second = zip(*(t for _, t in run.steps[1].details["tables"].values()), strict=True)
+    assert (len(set(first)), len(set(second))) == (1, 3)
+    assert lesson(6).generate_forks(model, forks, lesson(6).ForkingMemory).outputs != expected
+
+
+def test_lesson_6_finds_prefixes_and_evicts_them():
+    model, _, _ = make_case("llama")
+    common, other = random_ids(12), random_ids(22, seed=1)
+    prompts = [[*common, 1], [*common, 2, 3], common, other, [*common, 4]]
+    jobs = [Job(prompt, 2, 3 * index) for index, prompt in enumerate(prompts)]
+    run = lesson(6).generate(model, jobs, num_blocks=6)
+    assert differences(run) == [None] * 5
+    assert [run.steps[job.arrival].fed[r] for r, job in enumerate(jobs)] == [13, 2, 4, 22, 13]
+
+
+def test_lesson_6s_pool_counts_for_the_engines_samples_and_beams():
+    model, jobs, _ = make_case("llama")
+    llm = learn.engine_with(model, allocator=lesson(6).CountingPool, block_size=4, num_blocks=32)
+    prompt, params = as_prompt(jobs[0].prompt), BeamSearchParams(beam_width=3, max_tokens=8)
+    beams = [beam.tokens for beam in llm.beam_search(prompt, params)[0].sequences]
+    assert beams == reference_beams(model.hf, jobs[0].prompt, 3, 8)
+    assert llm.calls["share"] and llm.engine.scheduler.blocks.pool.num_free == 32
+
+
+def recomputed(run):
+    once = sum(len(j.prompt) + len(out) - 1 for j, out in zip(run.jobs, run.outputs, strict=True))
+    return sum(sum(step.fed.values()) for step in run.steps) - once
+
+
+def test_lesson_7_reserves_or_swaps_instead_of_recomputing(case):
+    model, jobs, expected = case
+    pool = {"num_blocks": crowded(jobs), "block_size": 2}
+    generate = partial(lesson(7).generate, model, staggered(jobs, (0, 1, 2)), **pool)
+    paged, swapped, careful = generate(), generate(host_blocks=99), generate(guess=99)
+    assert paged.outputs == swapped.outputs == careful.outputs == expected
+    assert recomputed(paged) > recomputed(swapped) == recomputed(careful) == 0
+    assert recomputed(generate(host_blocks=1)) > 0
+    at_once = [max(len(step.fed) for step in run.steps) for run in (swapped, careful)]
+    assert at_once[0] > at_once[1] == 1
+
+
+def test_interleaving_overflows_only_when_its_rule_guesses_too_low(case):
+    model, jobs, expected = case
+    slots = sum(len(job.prompt) for job in jobs) + 4
+    wise, naive = baselines.LearnedReserve([10] * 9), baselines.LearnedReserve([1] * 9)
+    for rule, overflows in [
+        (baselines.WorstCase(slots), False),
+        (baselines.FixedReserve(18), False),
+        (baselines.FixedReserve(1), True),
+        (wise, False),
+        (naive, True),
+    ]:
+        run = baselines.interleaved(model, jobs, slots, rule)
+        assert run.outputs == expected
+        assert all(len(step.fed) <= 1 and step.stored <= slots for step in run.steps)
+        assert any(step.details["dropped"] for step in run.steps) == overflows
+        assert (recomputed(run) > 0) == overflows
+    assert naive.guess > 1 and sorted(naive.past[9:]) == sorted(map(len, expected))
 
 
 class AlwaysBlockZero:

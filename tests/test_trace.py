@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from collections import Counter
 
 import pytest
 from typer.testing import CliRunner
 
 from harness import drain, greedy, harsh_llm
+from minipaged import BeamSearchParams, SamplingParams
 from minipaged.cli import app
 from minipaged.trace import record
 from minipaged.trace.trace import letter
@@ -20,6 +22,15 @@ def recording(tiny_folder):
     with record(llm) as trace:
         llm.generate(["shared start, a", "shared start, b", "君"], greedy(9))
     assert llm.engine.listeners == []
+    return trace, llm
+
+
+@pytest.fixture(scope="module")
+def sharing(tiny_folder):
+    llm = harsh_llm(tiny_folder, block_size=4, num_blocks=6, preemption_mode="swap")
+    with record(llm) as trace:
+        llm.generate("hello", SamplingParams(n=3, seed=0, max_tokens=8))
+        llm.beam_search("hi", BeamSearchParams(beam_width=3, max_tokens=6))
     return trace, llm
 
 
@@ -60,6 +71,21 @@ def test_an_abort_is_told(tiny_folder):
         llm.engine.abort_request("b")
         drain(llm.engine)
     assert trace.frames[1].sentence == "A computes one token; B was aborted."
+
+
+def test_forks_copies_and_swaps_are_told(sharing):
+    trace, llm = sharing
+    moves = Counter(kind for frame in trace.frames for kind, _, _ in frame.moves)
+    assert moves["copy"] == llm.engine.stats().copies > 0 < moves["swap in"] <= moves["swap out"]
+    sentences = " ".join(frame.sentence for frame in trace.frames)
+    for phrase in (
+        "A forks, and shares its blocks with B, C",
+        "A must write to shared block 1, so it gets a copy, 2",
+        "C is swapped out to host memory",
+        "C is swapped back in",
+        "finishes (dropped)",
+    ):
+        assert phrase in sentences
 
 
 def test_letters_go_on_after_z():
@@ -118,6 +144,16 @@ def test_the_controls(recording, page, tmp_path):
     page.click("#play")
     page.clock.run_for(5000)
     assert_shows(4)
+
+
+@pytest.mark.browser
+def test_copies_and_swaps_are_drawn(sharing, page):
+    trace, _ = sharing
+    page.set_content(trace.to_html())
+    for frame in trace.frames:
+        assert page.locator(".move").count() == len(frame.moves)
+        assert page.locator(".saved").count() == sum(len(row.host_table) for row in frame.rows)
+        page.keyboard.press("ArrowRight")
 
 
 @pytest.mark.browser

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from minipaged.cli import bench, course, demo, generate, trace, verify
+from minipaged.cli import bench, course, demo, generate, plan, trace, verify
 from minipaged.cli.console import prepare_console
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     generate.chat,
     trace.trace,
     verify.verify,
+    plan.plan,
     bench.bench,
     course.ladder,
     course.check,

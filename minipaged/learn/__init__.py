@@ -1,6 +1,6 @@
 """What the lessons stand on. It imports Transformers late, so lesson 4 can set Triton up first."""
 
-from minipaged.learn import pictures
+from minipaged.learn import baselines, pictures, simulator
 from minipaged.learn.course import lesson, model_name, triton_device
 from minipaged.learn.decoder import Decoder, Job, Layer, load
 from minipaged.learn.display import show, show_source
@@ -17,6 +17,7 @@ __all__ = [
     "Layer",
     "Policy",
     "Run",
+    "baselines",
     "check",
     "check_parity",
     "climb_ladder",
@@ -28,5 +29,6 @@ __all__ = [
     "run_engine",
     "show",
     "show_source",
+    "simulator",
     "triton_device",
 ]

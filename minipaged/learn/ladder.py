@@ -1,16 +1,17 @@
-"""Every stage of the course on the same requests. The stages are the lessons' own cells."""
+"""Every stage of the course on the same requests. From lesson 3 on, they are the lessons' cells."""
 
 import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from minipaged.learn import baselines
 from minipaged.learn.course import lesson
 from minipaged.learn.decoder import Decoder, Job
 from minipaged.learn.run import Run, differences, run_engine
 from minipaged.llm import LLM
 
-BLOCK_SIZE = 4
+BLOCK_SIZE, NUM_BLOCKS = 4, 128
 REQUESTS = [  # prompt, new tokens, arrival
     ("The history of the printing press begins", 32, 0),
     ("Hello,", 6, 0),
@@ -40,18 +41,24 @@ class Ladder(list[Rung]):
         return "\n".join(lines)
 
 
+def _interleaved(model: Decoder, jobs: list[Job]) -> Run:
+    rule = baselines.LearnedReserve(first_guess=32)
+    return baselines.interleaved(model, jobs, NUM_BLOCKS * BLOCK_SIZE, rule)
+
+
 def climb_ladder(model: Decoder, repeats: int = 1) -> Ladder:
     texts, limits, arrivals = map(list, zip(*REQUESTS, strict=True))
     jobs = model.jobs(texts, limits, arrivals)
-    pool = {"block_size": BLOCK_SIZE, "num_blocks": 128}
+    pool = {"block_size": BLOCK_SIZE, "num_blocks": NUM_BLOCKS}
     options = {"device": "cpu", "enable_prefix_caching": False, "skip_tokenizer_init": True}
     llm = LLM(model.hf, max_model_len=min(512, model.context), **options, **pool)
     stages: dict[str, Callable[[Decoder, list[Job]], Run]] = {
         "1  no cache": lesson(1).generate_without_cache,
-        "1  reserved cache": lesson(1).generate,
-        "2  padded batches": lesson(2).generate,
+        "1  one at a time": baselines.one_at_a_time,
+        "2  padded batches": baselines.static_batches,
         "3  block tables": partial(lesson(3).generate, **pool),
         "4  paged kernel": partial(lesson(4).generate, **pool),
+        "5  interleaved, unpaged": _interleaved,
         "5  continuous batching": partial(lesson(5).generate, **pool),
         "   the engine": partial(run_engine, llm),
     }

@@ -1,6 +1,7 @@
 """The course's pictures. Each returns a matplotlib figure, drawn from the data of a real run."""
 
 import textwrap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from minipaged.learn import style
@@ -21,15 +22,21 @@ Slot = tuple[int, bool] | None  # (request, whether it holds a token), or free
 
 
 def curves(
-    title: str, x_label: str, y_label: str, lines: dict[str, dict[int, float]], log_x: bool = False
+    title: str,
+    x_label: str,
+    y_label: str,
+    lines: Mapping[str, Mapping[Any, float]],
+    log_x: bool = False,
+    top: float | None = None,
 ) -> Any:
     figure, (axes,) = style.figure(3.2)
-    for (name, points), marker, shade in zip(lines.items(), "os^", (INK, GREY, INK), strict=False):
-        axes.plot(list(points), list(points.values()), marker=marker, ms=4, color=shade, label=name)
+    for (name, points), marker, shade in zip(lines.items(), "os^D", (INK, GREY) * 2, strict=False):
+        look = {"marker": marker, "ms": 4, "color": shade, "ls": "-" if marker in "os" else "--"}
+        axes.plot(list(points), list(points.values()), label=name, **look)
         if log_x:
             axes.set_xscale("log", base=2)
             axes.set_xticks(list(points), [str(x) for x in points])
-    axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
+    axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, top))
     axes.legend(frameon=False)
     style.title(axes, title)
     return figure
@@ -54,6 +61,29 @@ def memory(panels: dict[str, list[Slot]], per_row: int = 64) -> Any:
     style.legend(
         figure, {"holds a token's K/V": STORED, "taken, but empty": RESERVED, "free": FREE}
     )
+    return figure
+
+
+def memory_shares(title: str, bars: dict[str, list[float]]) -> Any:
+    """Each bar is four percentages: tokens, reserved for later, internal and external waste."""
+    looks: dict[str, dict[str, Any]] = {
+        "holds tokens": STORED,
+        "reserved for later": RESERVED,
+        "internal waste": PADDING,
+        "external waste": FREE,
+    }
+    figure, (axes,) = style.figure(1.2 + 0.38 * len(bars))
+    for y, shares in enumerate(bars.values()):
+        for index, (share, look) in enumerate(zip(shares, looks.values(), strict=True)):
+            left = sum(shares[:index])
+            box(axes, left, y - 0.4, share, 0.8, **look)
+            if share > 4:
+                label = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
+                axes.text(left + share / 2, y, f"{share:.0f}", ha="center", va="center", bbox=label)
+    axes.set(xlim=(0, 100), ylim=(len(bars) - 0.5, -0.5), xlabel="% of KV memory")
+    axes.set_yticks(range(len(bars)), list(bars))
+    style.title(axes, title)
+    style.legend(figure, looks)
     return figure
 
 

@@ -16,7 +16,10 @@ from minipaged_kernels import Batch, KVCache
 
 
 class BlockAllocator(Protocol):
-    """Made by calling its class with the number of blocks."""
+    """Made by calling its class with the number of blocks.
+
+    If it also has `share(block)`, it counts holders itself, and gets a `free` from each of them.
+    """
 
     @property
     def num_free(self) -> int: ...
@@ -101,11 +104,18 @@ class _AllocatorPool(BlockPool):
         self._hold(block)
         return block
 
+    def share(self, block: int) -> None:
+        self._hold(block)
+        if hasattr(self.allocator, "share"):
+            self.calls["share"] += 1
+            self.allocator.share(block)
+
     def release(self, block: int, keep_contents: bool) -> None:
         self._references[block] -= 1
         if self._references[block] == 0:
-            self.calls["allocator"] += 1
             del self._references[block]
+        if block not in self._references or hasattr(self.allocator, "share"):
+            self.calls["allocator"] += 1
             self.allocator.free(block)
 
 

@@ -92,6 +92,40 @@ def _victims(held: list[int], free: int, needed: int) -> int:
     return next(enough, len(held))
 
 
+def _blocks_held(prompt: int, answers: list[int], size: int) -> int:
+    """Name each block by its place, and by its owner if an answer wrote into it."""
+    return len(
+        {
+            (start, owner if start + size > prompt else None)
+            for owner, answer in enumerate(answers)
+            for start in range(0, prompt + answer, size)
+        }
+    )
+
+
+def _alike(rng: Random) -> tuple[list[int], list[int], int]:
+    earlier = _numbers(rng, 0, 9, rng.randint(1, 12))
+    prompt = [token if rng.random() < 0.9 else 99 for token in earlier[: rng.randint(1, 12)]]
+    return prompt, earlier, rng.choice([2, 3])
+
+
+def _cached_tokens(prompt: list[int], earlier: list[int], size: int) -> int:
+    return max(n for n in range(0, len(prompt), size) if prompt[:n] == earlier[:n])
+
+
+def _blocks_alike(prompt: list[int], earlier: list[int], size: int) -> int:
+    ends = range(size, len(prompt), size)
+    return sum(size for n in ends if prompt[n - size : n] == earlier[n - size : n])
+
+
+def _learned_guess(past: list[int], percent: int) -> int:
+    return min(n for n in past if 100 * sum(each <= n for each in past) >= percent * len(past))
+
+
+def _buddy(slots: int) -> int:
+    return min(2**power for power in range(13) if 2**power >= slots)
+
+
 EXERCISES = {
     "tokens_fed": Exercise(
         1,
@@ -225,6 +259,65 @@ EXERCISES = {
             ),
             "Blocks that are already free count too.": (
                 lambda held, free, needed: _victims(held, 0, needed)
+            ),
+        },
+    ),
+    "blocks_held": Exercise(
+        6,
+        lambda rng: (rng.randint(1, 30), _numbers(rng, 1, 12), rng.choice([3, 4, 16])),
+        _blocks_held,
+        {
+            "The prompt's full blocks are held once, not once for each sample.": (
+                lambda prompt, answers, size: sum(_blocks_for(prompt + n, size) for n in answers)
+            ),
+            "A prompt's partly filled block is copied: each sample goes on writing in its own.": (
+                lambda prompt, answers, size: sum(_blocks_for(n, size) for n in [prompt, *answers])
+            ),
+        },
+    ),
+    "cached_tokens": Exercise(
+        6,
+        _alike,
+        _cached_tokens,
+        {
+            "The last token is always computed, since its logits are needed.": (
+                lambda prompt, earlier, size: _cached_tokens([*prompt, -1], earlier, size)
+            ),
+            "Only whole blocks are cached.": (
+                lambda prompt, earlier, size: _cached_tokens(prompt, earlier, 1)
+            ),
+            "K/V depends on all the tokens before it: stop at the first miss.": _blocks_alike,
+        },
+    ),
+    "learned_guess": Exercise(
+        7,
+        lambda rng: (_numbers(rng, 1, 300, rng.randint(4, 12)), rng.choice([50, 75, 90])),
+        _learned_guess,
+        {
+            "The past lengths are not in order: sort them first.": (
+                lambda past, percent: past[_blocks_for(percent * len(past), 100) - 1]
+            ),
+            "To cover at least that share, round the count of answers up.": (
+                lambda past, percent: sorted(past)[percent * len(past) // 100 - 1]
+            ),
+        },
+    ),
+    "buddy_waste": Exercise(
+        7,
+        lambda rng: (rng.randint(1, 600), n := rng.randint(1, 400), n + rng.randint(0, 2000), 2048),
+        lambda prompt, answer, guess, context: (
+            (reserved := min(prompt + guess, context)) - prompt - answer,
+            _buddy(reserved) - reserved,
+        ),
+        {
+            "A reservation never exceeds the context.": (
+                lambda p, answer, guess, _: (guess - answer, _buddy(p + guess) - p - guess)
+            ),
+            "The allocator's rounding is external waste: leave it out of the internal.": (
+                lambda prompt, answer, guess, context: (
+                    _buddy(reserved := min(prompt + guess, context)) - prompt - answer,
+                    _buddy(reserved) - reserved,
+                )
             ),
         },
     ),

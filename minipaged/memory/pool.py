@@ -15,6 +15,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.peak_used = 0
+        self.enough_idle = num_blocks  # with so many, evicting is better than touching more memory
         self._references: dict[int, int] = {}
         self._empty: list[int] = []
         self._first_untouched = 0
@@ -35,7 +36,7 @@ class BlockPool:
         """Take the free block that costs least to lose."""
         if self._empty:
             block = self._empty.pop()
-        elif self._first_untouched < self.num_blocks:
+        elif self._first_untouched < self.num_blocks and len(self._idle) < self.enough_idle:
             block = self._first_untouched
             self._first_untouched += 1
         else:
