@@ -18,9 +18,11 @@ if TYPE_CHECKING:
         RequestOutput,
     )
     from minipaged.sampling.params import BeamSearchParams, SamplingParams
+    from minipaged.serve.async_llm import AsyncLLM
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
@@ -33,6 +35,7 @@ __all__ = [
 
 _MODULES = {
     "LLM": "llm",
+    "AsyncLLM": "serve.async_llm",
     "BeamSearchParams": "sampling.params",
     "SamplingParams": "sampling.params",
 }

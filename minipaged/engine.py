@@ -108,7 +108,7 @@ class Engine:
             self._choices |= {child.sequence: child for child in children}
             self.scheduler.fork(parent.sequence, [child.sequence for child in children])
         for listener in self.listeners:
-            listener(Stepped(chunks, self._choices, moves, forks))
+            listener(Stepped(chunks, self._choices, samples.keys(), moves, forks))
         for request in advanced.values():
             self._retire_finished(request)
 

@@ -1,6 +1,6 @@
 """What the engine tells its listeners."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from minipaged.memory.manager import Move
@@ -17,5 +17,6 @@ class Stepped:
 
     chunks: list[Chunk]
     choices: Mapping[Sequence, Choice]  # of every live request, running or waiting
+    advanced: Collection[Choice]  # those that sampled
     moves: list[Move]  # made before the forward pass
     forks: Mapping[Choice, list[Choice]]  # made after it: parent -> children

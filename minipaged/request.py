@@ -1,5 +1,6 @@
 """A user's request while it lives: what was asked, what has been generated, and when to stop."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Request:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.request_id = request_id
+        self.arrival_time = time.monotonic()
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self.params = params

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from minipaged import checks
@@ -64,6 +64,7 @@ class Validator:
         params = self._check_params(self.default_params if params is None else params)
         text, token_ids = self._read_prompt(prompt)
         max_length = self._check_fit(len(token_ids))
+        token_ids = self.check_token_ids("the prompt", token_ids)
         if params.max_tokens is not None:
             max_length = min(max_length, len(token_ids) + params.max_tokens)
         model_end_tokens = frozenset() if params.ignore_eos else self.end_token_ids
@@ -88,15 +89,15 @@ class Validator:
             checks.reject("sampling_params", "a SamplingParams", params)
         # Our own copy, checked again: the caller may have changed the object, or may yet.
         params = dataclasses.replace(params)
-        self._check_token_ids("stop_token_ids", params.stop_token_ids or ())
-        self._check_token_ids("logit_bias", params.logit_bias or ())
+        self.check_token_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_token_ids("logit_bias", params.logit_bias or ())
         for name in ("logprobs", "prompt_logprobs"):
             checks.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
         if params.stop:
             self.require_tokenizer("A stop string")
         return params
 
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         known = {"prompt", "prompt_token_ids"}
         if not isinstance(fields, Mapping) or not fields or not known.issuperset(fields):
@@ -110,9 +111,9 @@ class Validator:
             checks.reject("prompt_token_ids", "a list of integers", token_ids)
         if not token_ids:
             raise ValueError("The prompt is empty: it needs at least one token.")
-        return text, self._check_token_ids("the prompt", token_ids)
+        return text, token_ids
 
-    def _check_token_ids(self, where: str, token_ids: Iterable[Any]) -> list[int]:
+    def check_token_ids(self, where: str, token_ids: Iterable[Any]) -> list[int]:
         name, last = f"A token id in {where}", self.vocab_size - 1
         return [checks.integer(name, token_id, 0, last) for token_id in token_ids]
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -32,3 +33,21 @@ def tiny_folder(tmp_path_factory):
     tiny_model("llama", max_position_embeddings=2048).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert browser_path, "Install Chromium, or set CHROMIUM to its path."
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on(
+            "request",
+            lambda r: r.url.startswith(("file:", "http://127.0.0.1:")) or problems.append(r.url),
+        )
+        yield page
+        assert problems == []

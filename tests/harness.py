@@ -116,12 +116,16 @@ def assert_matches_hf(llm, model, prompts, max_tokens):
     return assert_matches(llm, prompts, references_for(model, prompts, max_tokens), max_tokens)
 
 
-def run_python(*arguments, stdin="", **environment):
+def python_environment():
     path = os.pathsep.join(str(ROOT / folder) for folder in ("", "kernels", "tests"))
+    return os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
+
+
+def run_python(*arguments, stdin="", **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         input=stdin,
-        env=os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"} | environment,
+        env=python_environment() | environment,
         capture_output=True,
         encoding="utf-8",
         cwd=ROOT,

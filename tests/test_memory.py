@@ -101,3 +101,13 @@ def test_bookkeeping_does_not_grow_with_the_pool_or_the_queue(identical):
         return len(lines)
 
     assert lines_executed(10**9, 20_000) == lines_executed(100, 40) > 1000
+
+
+def test_with_enough_idle_blocks_no_new_memory_is_touched():
+    pool = BlockPool(100)
+    pool.enough_idle = 3
+    taken = []
+    for _ in range(7):
+        taken.append(pool.allocate())
+        pool.release(taken[-1], keep_contents=True)
+    assert taken == [0, 1, 2, 0, 1, 2, 0]

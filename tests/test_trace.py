@@ -1,7 +1,5 @@
 """Recording a run, and playing it in Chromium."""
 
-import os
-import shutil
 from collections import Counter
 
 import pytest
@@ -98,21 +96,6 @@ def test_the_command_writes_a_page(tiny_folder, tmp_path):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "Wrote 13 steps" in result.stdout
     assert '"format":1' in path.read_text("utf-8")
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert browser_path, "Install Chromium, or set CHROMIUM to its path."
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path).new_page()
-        problems = []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
-        yield page
-        assert problems == []
 
 
 @pytest.mark.browser

@@ -36,9 +36,9 @@ class Workload(NamedTuple):
     output_length: Length
     shared_prefix: int = 0
 
-    def jobs(self, vocab_size: int, seed: int) -> list[Job]:
-        # Two generators, so that the lengths are the same for every vocabulary.
-        lengths, ids = random.Random(seed), random.Random(seed + 1)
+    def jobs(self, vocab_size: int, seed: int, variant: int = 0) -> list[Job]:
+        # Two generators, so that the lengths are the same for every vocabulary and variant.
+        lengths, ids = random.Random(seed), random.Random(seed + 1 + variant)
         vocabulary = range(vocab_size)
         prefix = ids.choices(vocabulary, k=self.shared_prefix)
         return [

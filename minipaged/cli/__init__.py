@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from minipaged.cli import bench, course, demo, generate, plan, trace, verify
+from minipaged.cli import bench, course, demo, generate, plan, serve, trace, verify
 from minipaged.cli.console import prepare_console
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ for command in (
     demo.demo,
     generate.generate,
     generate.chat,
+    serve.serve,
     trace.trace,
     verify.verify,
     plan.plan,

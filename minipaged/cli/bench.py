@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,16 +11,27 @@ import typer
 from rich.console import Console
 
 from minipaged import checks
-from minipaged.bench.workloads import WORKLOADS
-from minipaged.cli.options import ENGINE, Model, flag_group
+from minipaged.bench.workloads import WORKLOADS, Job, Workload
+from minipaged.cli.console import printable
+from minipaged.cli.options import ENGINE, Flags, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
 PEERS = ["hf", "hf-padded", "hf-continuous"]
+SERVER: Flags = {
+    "url": (str, "An OpenAI-compatible server to load, such as http://127.0.0.1:8000."),
+    "request_rate": (float, "Requests a second, arriving at random. Default: all at once."),
+    "served_model_name": (str, "Default: the first model that the server lists."),
+    "api_key": (str, "Default: MINIPAGED_API_KEY."),
+}
+ANY_VOCABULARY = 256
 
 
+@flag_group("server", SERVER)
 @flag_group("engine", {name: flag for name, flag in ENGINE.items() if name != "tokenizer"})
 def bench(
-    model: Model = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help=f"Default: {DEFAULT_MODEL}.")
+    ] = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(help=f"{', '.join(WORKLOADS)}. May be repeated. Default: all."),
@@ -34,17 +47,29 @@ def bench(
     json_path: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")
     ] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="How many, if not the workload's own.")
+    ] = None,
     *,
+    server: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Measure output tokens per second and peak memory."""
+    """Measure output tokens per second and peak memory, or load a server with --url."""
     for name in workload or ():
         checks.one_of("--workload", name, WORKLOADS)
     for name in peer or ():
         checks.one_of("--peer", name, PEERS)
     if json_path:
         json_path.open("a").close()  # find out now, not after an hour, that it cannot be written
-    config = EngineConfig(**engine)
+    workloads = {
+        name: WORKLOADS[name]._replace(requests=requests or WORKLOADS[name].requests)
+        for name in workload or (["mixed"] if server else WORKLOADS)
+    }
+    if server:
+        if "url" not in server or against or peer or engine:
+            raise ValueError("Give --url with the server flags, and without peers or engine flags.")
+        return _load_server(workloads, model, repeats, seed, json_path, **server)
+    model, config = model or DEFAULT_MODEL, EngineConfig(**engine)
     systems = ["minipaged", *dict.fromkeys(peer or (PEERS if against else []))]
 
     from minipaged.devices import choose_device
@@ -59,8 +84,8 @@ def bench(
     pretrained = Pretrained.open(model, config.revision, config.trust_remote_code)
     context = choose_max_model_len(config, pretrained)
     report = {"model": model, "options": engine, "seed": seed, **environment(), "workloads": {}}
-    for name in dict.fromkeys(workload or WORKLOADS):
-        jobs = WORKLOADS[name].jobs(pretrained.config.vocab_size, seed)
+    for name, each in workloads.items():
+        jobs = each.jobs(pretrained.config.vocab_size, seed)
         if (longest := max(len(job.prompt) + job.output_length for job in jobs)) > context:
             problem = f"{name} needs a context of {longest:,} tokens; this model has {context:,}."
             if workload:
@@ -72,3 +97,38 @@ def bench(
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]
         if json_path:  # after each workload, so that an interruption loses little
             json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _load_server(
+    workloads: dict[str, Workload],
+    model: str | None,
+    repeats: int,
+    seed: int,
+    json_path: Path | None,
+    url: str,
+    request_rate: float = math.inf,
+    served_model_name: str | None = None,
+    api_key: str | None = None,
+) -> None:
+    from minipaged.bench.url import Server
+
+    rate = None if request_rate == math.inf else checks.number("--request-rate", request_rate, 1e-3)
+    server = Server(url, api_key or os.environ.get("MINIPAGED_API_KEY"), served_model_name)
+    vocab_size = ANY_VOCABULARY
+    if model:
+        from minipaged.source import Source
+
+        vocab_size = Source(model, None, False).json("config.json").get("vocab_size", vocab_size)
+    if (warm_up := server.stream(Job(list(range(8)), 4))).status != 200:
+        raise ValueError(f"{url} did not answer a first request: {warm_up.text}")
+    report: dict[str, list[Any]] = {name: [] for name in workloads}
+    for name, workload in workloads.items():
+        for repeat in range(repeats):  # with new prompts each time, as its cache cannot be cleared
+            result = server.load(workload.jobs(vocab_size, seed, variant=repeat), rate, seed)
+            print(printable(f"{name}: {result}\n"))
+            report[name].append(dataclasses.asdict(result))
+    if json_path:
+        whole = {"model": server.model, "request_rate": rate, "seed": seed, "workloads": report}
+        json_path.write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+    if any(run["failed"] for runs in report.values() for run in runs):
+        raise typer.Exit(1)

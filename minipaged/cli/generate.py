@@ -1,9 +1,11 @@
 """`minipaged generate` and `minipaged chat`."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,22 +24,67 @@ MaxTokens = Annotated[int, typer.Option(help="The most new tokens in an answer."
 @engine_flags
 @sampling_flags
 def generate(
-    prompts: Annotated[list[str], typer.Argument(help="One prompt, or several to run together.")],
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="One prompt, or several to run together.")
+    ] = None,
     model: Model = DEFAULT_MODEL,
     max_tokens: MaxTokens = 128,
+    input_path: Annotated[
+        Path | None, typer.Option("--input", "-i", help="A .txt or .jsonl file, a prompt a line.")
+    ] = None,
+    output_path: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Its results, as .jsonl. A rerun resumes.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The input's, if it is not UTF-8 or UTF-16.")
+    ] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Continue a text."""
-    llm, params = load(model, engine, sampling | {"max_tokens": max_tokens})
-    if len(prompts) == 1:
+    """Continue a text, or every line of a file. Exits with 1 if any line was bad."""
+    sampling |= {"max_tokens": max_tokens}
+    if input_path and output_path and not prompts:
+        return _generate_file(input_path, output_path, encoding, model, engine, sampling)
+    if not prompts or input_path or output_path or encoding:
+        raise ValueError("Give prompts, or else both --input and --output.")
+    llm, params = load(model, engine, sampling)
+    if len(prompts) == 1 and params.n == 1:
         pieces = llm.stream(prompts[0], params)
         print(printable(prompts[0]), end="")
         _show(pieces)
     else:
         results = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
-        print("\n\n".join(printable(f"{r.prompt}{r.outputs[0].text}") for r in results))
+        print("\n\n".join(printable(f"{r.prompt}{o.text}") for r in results for o in r.outputs))
+
+
+def _generate_file(
+    input_path: Path,
+    output_path: Path,
+    encoding: str | None,
+    model: str,
+    engine: dict[str, Any],
+    sampling: dict[str, Any],
+) -> None:
+    from minipaged.batch.prompts import PromptFile
+    from minipaged.batch.results import ResultFile
+
+    # What a rerun must keep. The pool and the device may change, to get past a crash.
+    name = os.path.realpath(model) if os.path.isdir(model) else model
+    settings = {"model": name, **sampling, **{k: engine.get(k) for k in ("revision", "tokenizer")}}
+    prompts = PromptFile(input_path, encoding)
+    with closing(ResultFile(output_path, prompts, settings)) as results:
+        num_bad, num_before = 0, sum(results.is_done)
+        if num_before < results.num_prompts:
+            llm, params = load(model, engine, sampling)
+            from minipaged.batch.run import run_batch
+
+            num_bad = run_batch(llm.engine, prompts, results, params)
+    earlier = f", {num_before:,} of them from an earlier run" if num_before else ""
+    print(f"{output_path} holds {results.num_prompts - num_bad:,} results{earlier}.")
+    if num_bad:
+        print(f"Bad lines: {num_bad:,}. Mend them in place and run again.", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 @engine_flags
@@ -79,7 +126,7 @@ def load(
 
     llm = LLM(model, **engine)
     defaults = llm.get_default_sampling_params()
-    if defaults.temperature == 0 and sampling.keys() & {"top_k", "top_p", "min_p", "seed"}:
+    if defaults.temperature == 0 and sampling.keys() & {"top_k", "top_p", "min_p", "seed", "n"}:
         defaults.temperature = 1.0  # these flags ask for sampling
     return llm, dataclasses.replace(defaults, **sampling)
 

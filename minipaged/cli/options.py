@@ -33,6 +33,7 @@ ENGINE: Flags = {
 }
 
 SAMPLING: Flags = {
+    "n": (int, "Answers for each prompt. Default: 1."),
     "temperature": (float, "0 is greedy. Default: the model's generation config."),
     "top_k": (int, "Keep the k most likely tokens."),
     "top_p": (float, "Keep the most likely tokens that add up to p."),

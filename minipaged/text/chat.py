@@ -1,9 +1,7 @@
 """A conversation becomes a prompt, through the model's chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import jinja2
 
 from minipaged import checks
 from minipaged.text.tokenizer import Tokenizer, encode
@@ -11,8 +9,14 @@ from minipaged.text.tokenizer import Tokenizer, encode
 Conversation = list[dict[str, Any]]
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Conversation, **options: Any) -> dict[str, Any]:
-    """`options` go to `apply_chat_template`."""
+def chat_prompt(
+    tokenizer: Tokenizer,
+    messages: Conversation,
+    check_text: Callable[[str], None] = lambda text: None,
+    /,
+    **options: Any,
+) -> dict[str, Any]:
+    """`options` go to `apply_chat_template`. `check_text` may refuse before any tokenising."""
     if not isinstance(messages, list | tuple) or not messages:
         checks.reject("A conversation", "a non-empty list of messages", messages)
     if not (options.get("chat_template") or tokenizer.chat_template):
@@ -21,8 +25,9 @@ def chat_prompt(tokenizer: Tokenizer, messages: Conversation, **options: Any) ->
     options = {"add_generation_prompt": True, **options, "tokenize": False}
     try:
         text = tokenizer.apply_chat_template(conversation, **options)
-    except (jinja2.TemplateError, TypeError) as error:
+    except Exception as error:  # a template is a program, and can fail in any way
         raise ValueError(f"The chat template refused this conversation: {error}") from error
+    check_text(text)
     # The template has written any start token already.
     return {"prompt": text, "prompt_token_ids": encode(tokenizer, text, add_special_tokens=False)}
 
@@ -31,12 +36,16 @@ def _with_plain_content(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.reject("A message", 'a dict such as {"role": "user", "content": "Hi"}', message)
     content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
+    if isinstance(content, list):
+        content = "\n".join(map(_text_of, content))
     if not isinstance(content, str):
         checks.reject("A message's content", "a string or a list of text parts", content)
     return {**message, "content": content}
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _text_of(part: Any) -> str:
+    kind = part.get("type", "text") if isinstance(part, Mapping) else part
+    checks.one_of("The type of each of a message's text parts", kind, ["text"])
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        checks.reject("A text part", 'a dict such as {"type": "text", "text": "Hi"}', part)
+    return part["text"]

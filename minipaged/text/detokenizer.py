@@ -5,6 +5,8 @@ SentencePiece drops the space at the start of whatever it decodes. So each token
 together with a few before it, and the new text is the difference.
 """
 
+import functools
+
 from minipaged.text.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # how the bytes of an unfinished character decode
@@ -60,6 +62,7 @@ def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool
     )
 
 
+@functools.lru_cache(maxsize=2**16)
 def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """One token as it reads inside a text: decoding it twice shows any space that was dropped."""
     once, twice = decode(tokenizer, [token_id], False), decode(tokenizer, [token_id] * 2, False)

@@ -11,6 +11,7 @@ class Tokenizer(Protocol):
 
     chat_template: Any
 
+    def __hash__(self) -> int: ...
     def __len__(self) -> int: ...
     def encode(self, text: str, **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], **options: Any) -> str: ...
@@ -46,4 +47,5 @@ def load_tokenizer(source: Source) -> Tokenizer:
             f"{source.name!r} has no tokenizer files. Pass tokenizer=..., or "
             "skip_tokenizer_init=True to work with token ids."
         )
+    tokenizer.encode("a")  # the first call may reset its padding, which two threads must not do
     return tokenizer

@@ -53,9 +53,7 @@ function drawRequest(stage, trace, row, links) {
 }
 
 function drawPool(stage, trace, frame, links, blockIds) {
-  const held = Object.keys(frame.references).length;
   const pool = add(stage, "div", trace.block_size > 8 ? "pool dense" : "pool");
-  heading(stage, `Physical pool: ${held} of ${trace.num_blocks} blocks held`); // below the arrows
   const cached = new Set(frame.cached);
   const elements = new Map();
   for (const id of blockIds) {
@@ -120,4 +118,6 @@ function drawFrame(stage, trace, frame, blockIds) {
   }
   add(stage, "div").style.height = "36px";
   drawArrows(stage, trace, links, drawPool(stage, trace, frame, links, blockIds));
+  const held = Object.keys(frame.references).length;
+  heading(stage, `Physical pool: ${held} of ${trace.num_blocks} blocks held`); // below the arrows
 }

@@ -1,0 +1,108 @@
+"""The output: one JSON result a line, appended as each finishes. It is also the only checkpoint."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from minipaged.batch.prompts import Line, PromptFile
+from minipaged.outputs import RequestOutput
+
+FORMAT = 1
+OPENING = b'{"format": '  # of every record
+LONGEST_RECORD = 2**28  # bytes
+
+
+class ResultFile:
+    """A record's `key` is a hash of its input line and of the run's settings.
+
+    A rerun adds up the keys that it finds, and those that the same lines give now. If the sums
+    agree, the file is this run's. That takes one byte of memory a line.
+    """
+
+    def __init__(self, path: Path, prompts: PromptFile, settings: dict[str, Any]) -> None:
+        self.path = path
+        self._settings = json.dumps(settings, sort_keys=True)
+        self.num_prompts = last_line = 0
+        for line in prompts:
+            self.num_prompts, last_line = self.num_prompts + 1, line.number
+        if not self.num_prompts:
+            raise ValueError(f"{prompts.path} holds no prompts.")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a regular file.")
+        self.is_done = bytearray(last_line + 1)  # by line number
+        self._file = path.open("a+b")
+        try:
+            _lock(self._file, path)
+            self._resume(prompts)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def add(self, line: Line, user_id: Any, result: RequestOutput) -> None:
+        answers = [{"text": o.text, "finish_reason": o.finish_reason} for o in result.outputs]
+        record = {
+            "format": FORMAT,
+            "line": line.number,
+            "id": user_id,
+            **answers[0],
+            **({"outputs": answers} if len(answers) > 1 else {}),
+            "prompt_tokens": len(result.prompt_token_ids),
+            "output_tokens": sum(len(output.token_ids) for output in result.outputs),
+            "key": self._key(line),
+        }
+        text = json.dumps(record, ensure_ascii=False)
+        for separator in "\x85\u2028\u2029":  # some readers end a line at these
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+        self._file.write(text.encode() + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _key(self, line: Line) -> str:
+        described = f"{self._settings}\n{line.number}\n{line.text}".encode(errors="replace")
+        return hashlib.blake2b(described, digest_size=8).hexdigest()
+
+    def _resume(self, prompts: PromptFile) -> None:
+        """Changes the file only once it is known to be ours."""
+        self._file.seek(0)
+        whole_bytes = keys = 0
+        while (text := self._file.readline(LONGEST_RECORD)).endswith(b"\n"):
+            whole_bytes += len(text)
+            keys += self._read_record(text) if text.strip() else 0
+        if not OPENING.startswith(text[: len(OPENING)]) or self._file.read(1):
+            self._refuse("is not a file of results")
+        if not whole_bytes and text.endswith(b"}"):  # a whole line of JSON is not just a torn one
+            self._read_record(text, is_kept=False)
+        if keys != sum(int(self._key(line), 16) for line in prompts if self.is_done[line.number]):
+            self._refuse("holds results of other prompts, another model or other settings")
+        self._file.truncate(whole_bytes)  # a kill may have torn the last record
+        self._file.seek(whole_bytes)
+
+    def _read_record(self, text: bytes, is_kept: bool = True) -> int:
+        try:
+            record = json.loads(text)
+            version, number, key = record["format"], record["line"], int(record["key"], 16)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            self._refuse("is not a file of results, or has been edited")
+        if version != FORMAT:
+            self._refuse("was written by a later version of minipaged")
+        if type(number) is not int or not 0 < number < len(self.is_done) or self.is_done[number]:
+            self._refuse("holds results of other prompts")
+        self.is_done[number] = is_kept
+        return key
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise ValueError(f"{self.path} {problem}. It is unchanged: choose another --output.")
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another run is writing to {path}.") from None

@@ -1,0 +1,83 @@
+"""`minipaged serve`."""
+
+import logging
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from minipaged import checks
+from minipaged.cli.options import ENGINE, flag_group
+from minipaged.config import DEFAULT_MODEL, EngineConfig
+
+logger = logging.getLogger("minipaged")
+
+KEY_VARIABLE = "MINIPAGED_API_KEY"
+SERVE_EXTRA = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
+
+
+@flag_group("engine", ENGINE | {"seed": (int, "Seeds the requests that bring no seed.")})
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(help=f"Clients must send it. Better: set {KEY_VARIABLE}.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="What clients call the model. May be repeated.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja template, or its file, in place of the model's.")
+    ] = None,
+    max_num_queued_reqs: Annotated[
+        int, typer.Option(min=0, help="With so many waiting, newcomers get 429.")
+    ] = 1024,
+    shutdown_timeout: Annotated[
+        int, typer.Option(min=0, help="Seconds that answers get to finish after SIGTERM.")
+    ] = 60,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    EngineConfig(**engine)
+    api_key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise ValueError("The API key must be ASCII, without spaces, and not empty.")
+    template = _read_template(chat_template)
+    if missing := [name for name in SERVE_EXTRA if not find_spec(name)]:
+        raise ValueError(f'The server needs {missing[0]}. In the clone: pip install ".[serve]"')
+
+    from minipaged.serve import server
+
+    with server.bind(host, port) as listener:
+        if not api_key and not server.is_loopback(listener):
+            logger.warning(f"There is no API key: anyone who can reach {host} may use this model.")
+        from minipaged.serve.app import make_app
+        from minipaged.serve.async_llm import AsyncLLM
+        from minipaged.serve.intake import Intake
+
+        llm = AsyncLLM(model, max_num_queued_reqs=max_num_queued_reqs, **engine)
+        try:
+            intake = Intake(llm.validator, served_model_name or [model], template)
+            if template:  # a broken one should stop the server, not every client
+                intake.tokenize(b'{"messages": [{"role": "user", "content": "Hi"}]}')
+            server.serve_until_stopped(make_app(llm, intake, api_key), listener, shutdown_timeout)
+        finally:
+            llm.close()
+
+
+def _read_template(given: str | None) -> str | None:
+    if given is None or "{" in given:
+        return given
+    if not Path(given).is_file():
+        checks.reject("--chat-template", "a Jinja template or the path of one", given)
+    from minipaged.text_files import open_text
+
+    with open_text(Path(given)) as file:
+        template = file.read()
+    if "{" not in template:
+        raise ValueError(f"{given} holds no Jinja template.")
+    return template

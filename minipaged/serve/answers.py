@@ -1,0 +1,181 @@
+"""The engine's outputs in OpenAI's formats.
+
+An unstreamed reply is a stream read once, at the end. So the two cannot differ.
+"""
+
+import time
+import uuid
+from typing import Any
+
+from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from minipaged.request import Request
+from minipaged.serve import protocol
+from minipaged.text.detokenizer import BROKEN, Detokenizer, decode, token_text
+
+Json = dict[str, Any]
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Answer:
+    """One choice, and how much of it the client has had."""
+
+    def __init__(self, index: int, request: Request, asked: protocol.Generation) -> None:
+        self.index, self.request, self.asked = index, request, asked
+        self.num_characters = self.num_tokens = 0
+        self.has_begun = self.has_ended = False
+
+    def news(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
+        text = output.text[self.num_characters :]
+        token_ids = output.token_ids[self.num_tokens :]
+        wants_tokens = output.logprobs is not None or self.asked.return_token_ids
+        if self.has_ended or not (text or output.finish_reason or (token_ids and wants_tokens)):
+            return None
+        logprobs = None if output.logprobs is None else output.logprobs[self.num_tokens :]
+        self.num_characters, self.num_tokens = len(output.text), len(output.token_ids)
+        choice: Json = {"index": self.index, "finish_reason": output.finish_reason}
+        if self.asked.max_tokens == 0:  # only the echo was wanted
+            text, token_ids, choice["finish_reason"] = "", [], "length"
+        choice |= self.content(result, text, token_ids, logprobs)
+        if self.asked.return_token_ids:
+            choice["token_ids"] = token_ids
+        self.has_begun, self.has_ended = True, bool(output.finish_reason)
+        return choice
+
+    def content(
+        self,
+        result: RequestOutput,
+        text: str,
+        token_ids: list[int],
+        logprobs: list[Logprobs] | None,
+    ) -> Json:
+        raise NotImplementedError
+
+
+class ChatAnswer(Answer):
+    def content(
+        self,
+        result: RequestOutput,
+        text: str,
+        token_ids: list[int],
+        logprobs: list[Logprobs] | None,
+    ) -> Json:
+        message = {"content": text} if self.has_begun else {"role": "assistant", "content": text}
+        content = {"delta" if self.asked.stream else "message": message, "logprobs": None}
+        if logprobs is None:
+            return content
+        entries = [
+            _describe(row[token_id]) | {"top_logprobs": [*map(_describe, self._best(row))]}
+            for token_id, row in zip(token_ids, logprobs, strict=True)
+        ]
+        return content | {"logprobs": {"content": entries}}
+
+    def _best(self, row: Logprobs) -> list[Logprob]:
+        return _ranked(row)[: self.request.params.logprobs]
+
+
+class CompletionAnswer(Answer):
+    def content(
+        self,
+        result: RequestOutput,
+        text: str,
+        token_ids: list[int],
+        logprobs: list[Logprobs] | None,
+    ) -> Json:
+        if not self.has_begun:
+            self.offset, self.pieces = 0, None if logprobs is None else self.request.detokenizer()
+        self.columns: Json = {
+            "tokens": [],
+            "token_logprobs": [],
+            "top_logprobs": [],
+            "text_offset": [],
+        }
+        if getattr(self.asked, "echo", False) and not self.has_begun:
+            text = self._echo(result) + text
+        for token_id, row in zip(token_ids, logprobs or (), strict=False):
+            self._add_token(token_id, row)
+            self.offset += len(self.pieces.append(token_id)) if self.pieces else 0
+        return {"text": text, "logprobs": None if logprobs is None else self.columns}
+
+    def _echo(self, result: RequestOutput) -> str:
+        tokenizer, token_ids = self.request.tokenizer, result.prompt_token_ids
+        assert tokenizer is not None
+        text = result.prompt or decode(tokenizer, token_ids, skip_special_tokens=False)
+        pieces = Detokenizer(tokenizer, [], skip_special_tokens=False, is_text=True)
+        for token_id, row in zip(token_ids, result.prompt_logprobs or (), strict=False):
+            self._add_token(token_id, row)
+            if text.startswith(
+                piece := pieces.append(token_id), self.offset
+            ):  # unlike a start token
+                self.offset += len(piece)
+        self.offset = len(text)
+        return text
+
+    def _add_token(self, token_id: int, row: Logprobs | None) -> None:
+        # Tokens that are parts of characters all read alike. The most likely keeps the name.
+        best = {entry.decoded_token: _finite(entry) for entry in reversed(_ranked(row or {}))}
+        self.columns["tokens"].append(token_text(self.request.tokenizer, token_id))
+        self.columns["token_logprobs"].append(_finite(row[token_id]) if row else None)
+        self.columns["top_logprobs"].append(dict(reversed(best.items())) if best else None)
+        self.columns["text_offset"].append(self.offset)
+
+
+class Answers:
+    """All the choices of one HTTP request."""
+
+    def __init__(self, asked: protocol.Generation, requests: list[Request], model: str) -> None:
+        self.asked = asked
+        self.results: dict[str, RequestOutput] = {}
+        is_chat, n = isinstance(asked, protocol.Chat), requests[0].params.n
+        kind = ChatAnswer if is_chat else CompletionAnswer
+        self._answers = {
+            request.request_id: [kind(number * n + i, request, asked) for i in range(n)]
+            for number, request in enumerate(requests)
+        }
+        chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"
+        self._envelope = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": asked.model or model,
+        }
+
+    def chunks(self, result: RequestOutput) -> list[Json]:
+        return [self._envelope | {"choices": [choice]} for choice in self._news(result)]
+
+    def last_chunks(self) -> list[Json]:
+        wanted = self.asked.stream_options.include_usage
+        return [self._envelope | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def whole(self) -> Json:
+        choices = [c for request_id in self._answers for c in self._news(self.results[request_id])]
+        return self._envelope | {"choices": choices, "usage": self._usage()}
+
+    def _news(self, result: RequestOutput) -> list[Json]:
+        pairs = zip(self._answers[result.request_id], result.outputs, strict=True)
+        return [news for answer, output in pairs if (news := answer.news(result, output))]
+
+    def _usage(self) -> Json:
+        results = self.results.values()
+        prompt = sum(len(result.prompt_token_ids) for result in results)
+        completion = sum(len(output.token_ids) for result in results for output in result.outputs)
+        completion *= self.asked.max_tokens != 0
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
+        }
+
+
+def _ranked(row: Logprobs) -> list[Logprob]:
+    return sorted(row.values(), key=lambda entry: entry.rank)
+
+
+def _finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def _describe(entry: Logprob) -> Json:
+    token = entry.decoded_token or ""
+    encoded = None if BROKEN in token else list(token.encode())
+    return {"token": token, "logprob": _finite(entry), "bytes": encoded}

@@ -1,0 +1,106 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from minipaged.serve.admission import QueueFullError
+from minipaged.serve.answers import Answers
+from minipaged.serve.async_llm import AsyncLLM
+from minipaged.serve.engine_thread import EngineStoppedError
+from minipaged.serve.errors import ApiError
+from minipaged.serve.guards import RequireKey, read_body
+from minipaged.serve.intake import Intake
+from minipaged.serve.live import PoolView, live_page
+from minipaged.serve.metrics import Metrics
+from minipaged.serve.reply import Reply
+
+T = TypeVar("T")
+LARGE_BODY = 32 * 1024
+
+
+def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastAPI:
+    app = FastAPI(openapi_url=None)  # its generated docs would load scripts from the network
+    metrics = Metrics(llm, intake.names[0])
+    page, pool_view, started = live_page(), PoolView(llm.thread.engine.scheduler), int(time.time())
+    # Bodies are read off the loop, and large ones in a lane of their own where they delay no other.
+    lanes = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
+
+    async def take_in(request: Request, read: Callable[[bytes], T]) -> T:
+        body = await read_body(request)
+        return await asyncio.wrap_future(lanes[len(body) > LARGE_BODY].submit(read, body))
+
+    async def answer(request: Request, read: Callable[[bytes], Any]) -> Response:
+        asked, requests = await take_in(request, read)
+        return Reply(llm, requests, Answers(asked, requests, intake.names[0]))
+
+    def describe_model(name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": started, "owned_by": "minipaged"}
+        return card | {"max_model_len": llm.validator.max_model_len}
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await answer(request, intake.completion)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, intake.chat)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [*map(describe_model, intake.names)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        intake.require_model(name)
+        return JSONResponse(describe_model(name or intake.names[0]))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return JSONResponse(await take_in(request, intake.tokenize))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return JSONResponse(await take_in(request, intake.detokenize))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if llm.thread.stopped:  # the cause is not for those without the key
+            raise ApiError(503, "The engine has stopped.")
+        return Response()
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def live() -> Response:
+        return HTMLResponse(page)
+
+    @app.get("/pool")
+    async def pool() -> Response:
+        snapshot = await asyncio.wrap_future(llm.thread.ask(pool_view.snapshot))
+        return JSONResponse(snapshot | {"model": intake.names[0], "can_chat": intake.can_chat})
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        return ApiError.explaining(error).response()
+
+    for kind in (
+        ApiError,
+        HTTPException,
+        ValueError,
+        QueueFullError,
+        EngineStoppedError,
+        Exception,
+    ):
+        app.add_exception_handler(kind, refuse)
+    if api_key:
+        app.add_middleware(RequireKey, key=api_key)
+    return app

@@ -1,0 +1,106 @@
+"""The engine for an asyncio program."""
+
+import asyncio
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from minipaged import checks
+from minipaged.assembly import build_engine
+from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.outputs import EngineStats, RequestOutput
+from minipaged.request import Request
+from minipaged.sampling.params import SamplingParams
+from minipaged.serve.engine_thread import EngineStoppedError, EngineThread
+from minipaged.serve.subscription import Subscription
+from minipaged.validator import Prompt
+
+
+class AsyncLLM:
+    """Takes the options of `LLM`. Steps run on a thread of their own, never on the event loop."""
+
+    def __init__(
+        self, model: Any = DEFAULT_MODEL, *, max_num_queued_reqs: int | None = None, **options: Any
+    ) -> None:
+        config = EngineConfig(**options)
+        checks.integer("max_num_queued_reqs", max_num_queued_reqs or 0, 0)
+        self.thread = EngineThread(lambda: build_engine(model, config), max_num_queued_reqs)
+        self.validator = self.thread.engine.validator
+        self._live: dict[str, Subscription] = {}
+        weakref.finalize(self, self.thread.close)  # also at exit, so that no step is cut short
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield the whole output so far as it grows. Cancelling or closing aborts the request."""
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        # Tokenising a long prompt would stall the loop, so even that is done elsewhere.
+        make = self.validator.make_request
+        request = await asyncio.to_thread(make, request_id, prompt, sampling_params)
+        with self.subscribe([request]) as outputs, self._aborting_with_the_task(outputs):
+            async for output in outputs:
+                yield output
+
+    async def abort(self, request_id: str) -> None:
+        """Its `generate` ends with finish_reason "abort". An unknown id is ignored."""
+        if subscription := self._live.get(request_id):
+            self.thread.abort(subscription)
+            with suppress(EngineStoppedError):
+                await asyncio.wrap_future(self.thread.ask(lambda: None))
+
+    @contextmanager
+    def subscribe(self, requests: list[Request]) -> Iterator[Subscription]:
+        """Queue all of these or none. However the block ends, they hold nothing afterwards."""
+        subscription = Subscription(requests)
+        for request_id in subscription.requests.keys() & self._live:
+            raise ValueError(f"Request id {request_id!r} is in use. Choose another.")
+        self.thread.submit(subscription)
+        self._live |= dict.fromkeys(subscription.requests, subscription)
+        try:
+            yield subscription
+        finally:
+            self.thread.abort(subscription)
+            for request_id in subscription.requests:
+                del self._live[request_id]
+
+    @contextmanager
+    def _aborting_with_the_task(self, subscription: Subscription) -> Iterator[None]:
+        """A task cancelled between two outputs raises outside our generator, and may keep it."""
+
+        def abort_if_cancelled(task: asyncio.Task[Any]) -> None:
+            if task.cancelled():
+                self.thread.abort(subscription)
+
+        task = asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(abort_if_cancelled)
+        try:
+            yield
+        finally:
+            task.remove_done_callback(abort_if_cancelled)
+
+    def stats(self) -> EngineStats:
+        """As they were before the step in progress."""
+        return self.thread.stats
+
+    def get_tokenizer(self) -> Any:
+        return self.validator.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return replace(self.validator.default_params)
+
+    def close(self) -> None:
+        """Wait for the step in progress, fail every request, and free the weights and the pool."""
+        self.thread.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)

@@ -1,0 +1,136 @@
+"""From an HTTP body to the engine's requests. What is too large is refused before tokenising."""
+
+import dataclasses
+import inspect
+import uuid
+from typing import Any
+
+from minipaged import checks
+from minipaged.request import Request
+from minipaged.sampling.params import SamplingParams
+from minipaged.serve import limits, protocol
+from minipaged.serve.errors import ApiError
+from minipaged.text.chat import chat_prompt
+from minipaged.text.detokenizer import decode
+from minipaged.text.tokenizer import encode
+from minipaged.validator import Prompt, Validator
+
+
+class Intake:
+    def __init__(self, validator: Validator, names: list[str], chat_template: str | None) -> None:
+        self.validator = validator
+        self.tokenizer = validator.require_tokenizer("The server")
+        self.names = names
+        self.chat_template = chat_template
+        self.can_chat = bool(chat_template or self.tokenizer.chat_template)
+        # Through these, a client could run a template of its own.
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        self._not_for_clients = {*parameters, "messages", "tokenizer", "self"}
+
+    def completion(self, body: bytes) -> tuple[protocol.Completion, list[Request]]:
+        asked = protocol.Completion.parse(body)
+        if asked.best_of not in (None, asked.n):
+            raise ApiError(400, "best_of is supported only when it equals n.", "best_of")
+        only_echo = asked.echo and asked.max_tokens == 0  # one token is drawn, and not shown
+        params = self._params(
+            asked,
+            max_tokens=1 if only_echo else asked.max_tokens,
+            logprobs=asked.logprobs,
+            prompt_logprobs=asked.logprobs if asked.echo else None,
+        )
+        return asked, self._requests(self._prompts(asked.prompt), params)
+
+    def chat(self, body: bytes) -> tuple[protocol.Chat, list[Request]]:
+        asked = protocol.Chat.parse(body)
+        if asked.top_logprobs and not asked.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if asked.max_completion_tokens is not None:
+            asked.max_tokens = asked.max_completion_tokens
+        limit = asked.max_tokens
+        if limit is None and self.validator.default_params.max_tokens == SamplingParams.max_tokens:
+            limit = self.validator.max_model_len  # 16 is the default of completions alone
+        logprobs = asked.top_logprobs if asked.logprobs else None
+        params = self._params(asked, max_tokens=limit, logprobs=logprobs)
+        return asked, self._requests([self._chat_prompt(asked)], params)
+
+    def tokenize(self, body: bytes) -> dict[str, Any]:
+        asked = protocol.Tokenize.parse(body)
+        self.require_model(asked.model)
+        if (asked.prompt is None) == (not asked.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        if asked.prompt is None:
+            tokens = self._chat_prompt(asked)["prompt_token_ids"]
+        else:
+            self._require_short(len(asked.prompt), "prompt")
+            tokens = encode(self.tokenizer, asked.prompt, asked.add_special_tokens)
+        context = self.validator.max_model_len
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+
+    def detokenize(self, body: bytes) -> dict[str, Any]:
+        asked = protocol.Detokenize.parse(body)
+        self.require_model(asked.model)
+        most = limits.CHARACTERS_PER_TOKEN * self.validator.max_model_len
+        checks.integer("The number of tokens", len(asked.tokens), 0, most)
+        token_ids = self.validator.check_token_ids("tokens", asked.tokens)
+        return {"prompt": decode(self.tokenizer, token_ids, skip_special_tokens=False)}
+
+    def require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            problem = f"There is no model {name[:200]!r} here, only {self.names[0]!r}."
+            raise ApiError(404, problem, "model", "model_not_found")
+
+    def _params(self, asked: protocol.Generation, **more: Any) -> SamplingParams:
+        self.require_model(asked.model)
+        fields = asked.model_dump(include=set(protocol.Sampling.model_fields)) | more
+        given = {name: value for name, value in fields.items() if value is not None}
+        if not all(key.isdecimal() and len(key) < 20 for key in asked.logit_bias):
+            raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias")
+        given["logit_bias"] = {int(key): bias for key, bias in asked.logit_bias.items()}
+        given["stop"] = [stop for stop in asked.stop or () if stop]
+        return dataclasses.replace(self.validator.default_params, **given)
+
+    def _prompts(self, prompt: Any) -> list[Prompt]:
+        is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        each = prompt if is_many else [prompt]
+        checks.integer("The number of prompts", len(each), 1, limits.PROMPTS)
+        for one in each:
+            if isinstance(one, str):
+                self._require_short(len(one), "prompt")
+            elif not isinstance(one, list):
+                checks.reject("prompt", "a string, token ids, or a list of either", one)
+        return [one if isinstance(one, str) else {"prompt_token_ids": one} for one in each]
+
+    def _chat_prompt(self, asked: protocol.Conversation) -> dict[str, Any]:
+        if not self.can_chat:
+            raise ValueError("This model has no chat template. Use /v1/completions.")
+        for name in self._not_for_clients & asked.chat_template_kwargs.keys():
+            raise ApiError(400, f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
+        messages = [message.model_dump(exclude_none=True) for message in asked.messages]
+        for message in messages:
+            message["role"] = message["role"].replace("developer", "system")  # OpenAI's new name
+        return chat_prompt(
+            self.tokenizer,
+            messages,
+            lambda text: self._require_short(len(text), "messages"),
+            chat_template=self.chat_template,
+            add_generation_prompt=asked.add_generation_prompt and not asked.continue_final_message,
+            continue_final_message=asked.continue_final_message,
+            **asked.chat_template_kwargs,
+        )
+
+    def _require_short(self, characters: int, param: str) -> None:
+        context = self.validator.max_model_len
+        if characters > limits.CHARACTERS_PER_TOKEN * context:
+            problem = f"{characters:,} characters are too many for a context of {context:,} tokens."
+            raise ApiError(400, problem, param, "context_length_exceeded")
+
+    def _requests(self, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
+        checks.integer("n times the number of prompts", params.n * len(prompts), 1, limits.ANSWERS)
+        requests = [self.validator.make_request(uuid.uuid4().hex, p, params) for p in prompts]
+        if params.logprobs is not None:
+            is_echoed = params.prompt_logprobs is not None
+            tokens = sum(r.max_length - len(r.prompt_token_ids) * (not is_echoed) for r in requests)
+            if (count := tokens * params.n * (1 + params.logprobs)) > limits.LOGPROBS:
+                problem = f"That could be {count:,} logprobs, and {limits.LOGPROBS:,} are allowed."
+                raise ApiError(400, f"{problem} Lower max_tokens, n or logprobs.", "logprobs")
+        return requests

@@ -1,0 +1,14 @@
+"""The most that one HTTP request may ask. Each lies above real use; docs/serving.md lists them."""
+
+BODY_BYTES = 4 * 2**20
+BODY_SECONDS = 60
+PROMPTS = 256
+MESSAGES = 4096
+N = 128
+ANSWERS = 1024  # prompts times n
+CHARACTERS_PER_TOKEN = 32  # a text with more than this for each token of context is not tokenised
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+TOP_LOGPROBS = 20
+LOGPROBS = 1_000_000  # in one reply

@@ -1,0 +1,65 @@
+"""The live page, and the picture of the pool that it asks for. No token or text is in either."""
+
+import json
+from collections import OrderedDict
+from importlib.resources import files
+from itertools import islice
+from typing import Any
+
+from minipaged.scheduler import Scheduler
+from minipaged.trace.trace import COLOURS
+
+MOST_SLOTS_DRAWN = 2048
+
+
+def live_page() -> str:
+    page = (files("minipaged.serve") / "live.html").read_text(encoding="utf-8")
+    for package, name in [("trace", "player.css"), ("trace", "draw.js"), ("serve", "live.js")]:
+        asset = (files(f"minipaged.{package}") / name).read_text(encoding="utf-8")
+        page = page.replace(f"/*{name}*/", asset)
+    return page.replace("/*colours*/", json.dumps(COLOURS))
+
+
+class PoolView:
+    """Of a large pool, it shows the blocks that were held most recently."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.blocks = scheduler, scheduler.blocks
+        count = min(
+            self.blocks.pool.num_blocks, MOST_SLOTS_DRAWN // max(16, self.blocks.block_size)
+        )
+        self.shown = OrderedDict.fromkeys(reversed(range(count)))  # least recently held first
+        self.colours: dict[int, int] = {}  # by the id of a sequence, which keeps none alive
+        self.sequences_seen = 0
+
+    def snapshot(self) -> dict[str, Any]:
+        """Call between steps."""
+        pool, running, count = self.blocks.pool, self.scheduler.running, len(self.shown)
+        held = dict.fromkeys(block for sequence in running for block in sequence.block_table)
+        for block in islice(held, count):
+            self.shown[block] = self.shown.pop(block, None)
+        while len(self.shown) > count:
+            self.shown.popitem(last=False)
+
+        colours, self.colours = self.colours, {}
+        links = []
+        for sequence in running:
+            self.sequences_seen += id(sequence) not in colours
+            number = self.colours[id(sequence)] = colours.get(id(sequence), self.sequences_seen)
+            row = {"request": number, "stored": sequence.num_computed}
+            links += [
+                {"row": row, "logical": logical, "physical": block}
+                for logical, block in enumerate(sequence.block_table)
+                if block in self.shown
+            ]
+        return {
+            "block_size": self.blocks.block_size,
+            "num_blocks": pool.num_blocks,
+            "held": pool.num_used,
+            "running": len(running),
+            "waiting": len(self.scheduler.waiting),
+            "blocks": sorted(self.shown),
+            "references": {block: pool.reference_count(block) for block in self.shown},
+            "cached": [block for block in self.shown if block in self.blocks.cache],
+            "links": links,
+        }

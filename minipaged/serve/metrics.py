@@ -1,0 +1,72 @@
+"""Prometheus metrics under vLLM's names. They listen to the engine, as the trace recorder does."""
+
+import time
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from minipaged.events import Stepped
+from minipaged.request import Choice
+from minipaged.serve.async_llm import AsyncLLM
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+LABEL = "model_name"
+
+
+class Metrics:
+    def __init__(self, llm: AsyncLLM, model: str) -> None:
+        self.llm, self.model = llm, model
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"minipaged:{name}", meaning, [LABEL], registry=registry).labels(model)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            name = f"minipaged:{name}_seconds"
+            family = Histogram(name, meaning, [LABEL], registry=registry, buckets=SECONDS)
+            return family.labels(model)
+
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts that were answered.")
+        self.queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
+        self.hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.first_token = histogram("time_to_first_token", "From arrival to the first token.")
+        self.between_tokens = histogram("inter_token_latency", "Between two tokens of an answer.")
+        self.latency = histogram("e2e_request_latency", "From arrival to the last token.")
+        labels = [LABEL, "finished_reason"]
+        self.ended = Counter("minipaged:request_success", "Answers.", labels, registry=registry)
+        self._last_token: WeakKeyDictionary[Choice, float] = WeakKeyDictionary()
+        llm.thread.engine.listeners.append(self.on_step)
+
+    def on_step(self, event: Stepped) -> None:
+        now = time.monotonic()
+        self.generation_tokens.inc(len(event.advanced))
+        for choice in event.advanced:
+            if choice in self._last_token:
+                self.between_tokens.observe(now - self._last_token[choice])
+            elif choice.index == 0:
+                self.first_token.observe(now - choice.request.arrival_time)
+                self.prompt_tokens.inc(choice.prompt_length)
+                self.queries.inc(choice.prompt_length)
+                self.hits.inc(choice.sequence.num_cached_tokens or 0)
+            self._last_token[choice] = now
+            if choice.finish_reason:
+                self.latency.observe(now - choice.request.arrival_time)
+                self.ended.labels(self.model, choice.finish_reason).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.llm.stats()
+        used = stats.used_blocks / stats.num_blocks
+        for kind, name, meaning, value in [
+            (GaugeMetricFamily, "num_requests_running", "Sequences with blocks.", stats.running),
+            (GaugeMetricFamily, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "Blocks held; 1 is all.", used),
+            (CounterMetricFamily, "num_preemptions", "Preemptions.", stats.preemptions),
+        ]:
+            family = kind(f"minipaged:{name}", meaning, labels=[LABEL])
+            family.add_metric([self.model], value)
+            yield family

@@ -1,0 +1,145 @@
+"""What clients may send. A field is honoured, asks for nothing, or is refused by name."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from minipaged.serve import limits
+from minipaged.serve.errors import ApiError
+
+# Fields that label a request, or that matter only beside others which are refused.
+WITHOUT_EFFECT = {
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+    "include_obfuscation",
+    "service_tier",
+}
+# Features that we lack, and the values of each that ask for nothing.
+ASKING_NOTHING: dict[str, list[Any]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "store": [False],
+    "suffix": [""],
+    "best_of": [1],
+}
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("must be a JSON object")
+        return {
+            name: [value] if name == "stop" and isinstance(value, str) else value
+            for name, value in fields.items()
+            if value is not None
+            and name not in WITHOUT_EFFECT
+            and value not in ASKING_NOTHING.get(name, ())
+        }
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:  # this parser also refuses lone surrogates, and nesting deeper than 200
+            fields = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_input=False, include_url=False)[0]
+        name = ".".join(map(str, first["loc"]))[:200]
+        if first["type"] == "extra_forbidden":
+            raise ApiError(400, f"{name} is not supported.", name, "unsupported_parameter")
+        problem = first["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{name or 'The body'}: {problem}.", name or None)
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any = ""
+    name: str | None = None
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Sampling(Body):
+    """Fields of `SamplingParams`, which checks their ranges. None takes the model's default."""
+
+    n: int | None = Field(None, ge=1, le=limits.N)
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    min_tokens: int | None = None
+    stop: list[Stop] | None = Field(None, max_length=limits.STOP_STRINGS)
+    stop_token_ids: TokenIds | None = Field(None, max_length=limits.LISTED_TOKENS)
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class Generation(Sampling):
+    model: str | None = None
+    max_tokens: int | None = None
+    logit_bias: dict[str, float] = Field({}, max_length=limits.LISTED_TOKENS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class Completion(Generation):
+    prompt: Any
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: int | None = None
+
+
+class Chat(Generation, Conversation):
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+
+class Tokenize(Conversation):
+    model: str | None = None
+    messages: list[Message] = Field([], max_length=limits.MESSAGES, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class Detokenize(Body):
+    model: str | None = None
+    tokens: TokenIds

@@ -1,0 +1,83 @@
+"""Sending answers, for as long as the client is there."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from minipaged.outputs import RequestOutput
+from minipaged.request import Request
+from minipaged.serve.answers import Answers, Json
+from minipaged.serve.async_llm import AsyncLLM
+from minipaged.serve.errors import ApiError
+from minipaged.serve.subscription import Subscription
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+
+
+class Reply(Response):
+    """Admission comes before the first byte, so a refusal is a status and never half a stream."""
+
+    def __init__(self, llm: AsyncLLM, requests: list[Request], answers: Answers) -> None:
+        super().__init__()
+        self.llm, self.requests, self.answers = llm, requests, answers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.llm.subscribe(self.requests) as outputs:
+            is_streamed = self.answers.asked.stream
+            answering = asyncio.create_task(
+                self._stream(outputs, send) if is_streamed else self._whole(outputs)
+            )
+            leaving = asyncio.create_task(_until_disconnect(receive))
+            try:
+                done, _ = await asyncio.wait([answering, leaving], return_when="FIRST_COMPLETED")
+            finally:
+                answering.cancel()
+                leaving.cancel()
+        if answering in done and (response := answering.result()):
+            await response(scope, receive, send)
+
+    async def _whole(self, outputs: Subscription) -> Response | None:
+        async for result in outputs:
+            self.answers.results[result.request_id] = result
+        return await self._format(lambda: JSONResponse(self.answers.whole()), is_large=True)
+
+    async def _stream(self, outputs: Subscription, send: Send) -> Response | None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            async for result in outputs:
+                is_first = result.request_id not in self.answers.results  # and may hold an echo
+                self.answers.results[result.request_id] = result
+                events = partial(self._events_for, result)
+                if body := await self._format(events, is_large=is_first):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            ending = self.answers.last_chunks()
+        except Exception as error:  # the status has gone, so the error is the stream's last event
+            ending = [ApiError.explaining(error).body()]
+        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+        return None
+
+    def _events_for(self, result: RequestOutput) -> bytes:
+        return _events(self.answers.chunks(result))
+
+    async def _format(self, make: Callable[[], Any], is_large: bool) -> Any:
+        """Logprobs by the thousand would keep the loop from everybody else's tokens."""
+        is_slow = is_large and self.requests[0].params.logprobs is not None
+        return await asyncio.to_thread(make) if is_slow else make()
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

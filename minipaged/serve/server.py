@@ -1,0 +1,77 @@
+"""Listening on a port."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+logger = logging.getLogger("minipaged")
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Do this before loading a model, to learn early that the port is taken."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":  # so that a restart need not wait for old connections to expire
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ValueError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def serve_until_stopped(app: ASGIApp, listener: socket.socket, shutdown_timeout: int) -> None:
+    """On SIGTERM or Ctrl-C, take no new connection and let the answers in progress finish."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)  # uvicorn raises it again once it has drained
+    listener.listen()
+    logger.info(f"Serving on {url_of(listener)}")
+    _make_server(app, shutdown_timeout).run([listener])
+
+
+@contextmanager
+def serving_in_background(app: ASGIApp) -> Iterator[str]:
+    """On a free port of the loopback interface. Yields the URL."""
+    listener, server = bind("127.0.0.1", 0), _make_server(app, shutdown_timeout=1)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    while thread.is_alive() and not server.started:
+        time.sleep(0.01)
+    try:
+        yield url_of(listener)
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def _make_server(app: ASGIApp, shutdown_timeout: int) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        lifespan="off",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=shutdown_timeout,
+    )
+    return uvicorn.Server(config)

@@ -1,0 +1,115 @@
+"""Servers on loopback: real processes, and ones in this process whose engine can be paused."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from harness import ROOT, python_environment
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return result
+
+
+class Endpoint:
+    def __init__(self, url, key=None):
+        self.url, self.key, self.port = url, key, int(url.rsplit(":", 1)[1])
+
+    def client(self):
+        import openai
+
+        key = self.key or "none"
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def call(self, path, body=None):
+        """The status, the text and the headers."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        try:
+            request = urllib.request.Request(self.url + path, data, headers)
+            response = urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            return SimpleNamespace(status=response.status, text=text, headers=response.headers)
+
+    def send_only(self, body, path="/v1/completions"):
+        """A connection from which nothing has been read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {self.key}"})
+        return connection
+
+    def metric(self, name):
+        values = re.findall(
+            rf"^(?:minipaged:)?{name}\b\S* (\S+)$", self.call("/metrics").text, re.M
+        )
+        assert values, name
+        return sum(map(float, values))
+
+
+@contextmanager
+def server_process(folder, *flags, key=None):
+    command = [sys.executable, "-m", "minipaged", "serve", folder, "--port", 0, "--device", "cpu"]
+    environment = python_environment() | {"OMP_NUM_THREADS": "1"}  # the clients need a core too
+    environment |= {"MINIPAGED_API_KEY": key} if key else {}
+    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w") as log:
+        process = subprocess.Popen(
+            [*map(str, [*command, "--served-model-name", "tiny", *flags])],
+            env=environment,
+            cwd=ROOT,
+            stdout=log,
+            stderr=log,
+        )
+
+        def find_url():
+            assert process.poll() is None, Path(log.name).read_text()
+            return re.search(r"Serving on (\S+)", Path(log.name).read_text())
+
+        try:
+            server = Endpoint(wait_until(find_url, 300)[1], key)
+            server.process, server.log = process, Path(log.name)
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+class Gate(threading.Event):
+    """A listener that keeps the engine in the middle of a step while the gate is cleared."""
+
+    def __call__(self, event):
+        assert self.wait(60)
+
+
+@contextmanager
+def gated_server(folder, **options):
+    from minipaged import AsyncLLM
+    from minipaged.serve.app import make_app
+    from minipaged.serve.intake import Intake
+    from minipaged.serve.server import serving_in_background
+
+    llm, gate = AsyncLLM(folder, device="cpu", **{"num_blocks": 512} | options), Gate()
+    llm.thread.engine.listeners.append(gate)
+    with serving_in_background(make_app(llm, Intake(llm.validator, ["tiny"], None))) as url:
+        server = Endpoint(url)
+        server.llm, server.gate = llm, gate
+        try:
+            yield server
+        finally:
+            gate.set()
+    llm.close()
