@@ -50,8 +50,13 @@ class EngineConfig:
         self.dtype = _DTYPE_ALIASES.get(self.dtype, self.dtype)
         checks.one_of("dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
         checks.one_of("attention_backend", self.attention_backend, _BACKENDS)
-        checks.one_of("model_impl", self.model_impl, ["auto", "native"])
-        checks.one_of("tensor_parallel_size", self.tensor_parallel_size, [1])
+        checks.one_of("model_impl", self.model_impl, ["auto", "native", "transformers"])
+        checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        if self.tensor_parallel_size > 1:
+            checks.one_of(
+                "With tensor parallelism, model_impl", self.model_impl, ["auto", "native"]
+            )
+            self.model_impl = "native"
         checks.one_of("preemption_mode", self.preemption_mode, ["recompute", "swap"])
         for name in (
             "skip_tokenizer_init",

@@ -89,7 +89,8 @@ def test_a_loaded_model_finds_its_tokenizer(tiny_folder):
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"model_type": "mamba"}, "model_type 'mamba', which is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported: it has state-space"),
+        ({"model_type": "unheard_of"}, "model_type 'unheard_of', unknown"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "rope_type"),

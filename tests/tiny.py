@@ -23,6 +23,26 @@ FAMILIES = {
     "qwen2": _LLAMA | {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
     "qwen3": _LLAMA | {"head_dim": 24, "tie_word_embeddings": True},
 }
+# Those that run on Transformers' own code.
+OTHERS = {
+    "gemma": _LLAMA | {"head_dim": 16},
+    "gemma3_text": _LLAMA
+    | {
+        "head_dim": 16,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 9,
+        "final_logit_softcapping": 20.0,
+    },
+    "phi3": _LLAMA | {"sliding_window": 9, "pad_token_id": None},
+    "gpt_neox": {key: value for key, value in _LLAMA.items() if "key_value" not in key},
+    "opt": {"hidden_size": 72, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 6}
+    | {"word_embed_proj_dim": 40, "init_std": 0.3},
+    "olmo2": _LLAMA,
+    "granite": _LLAMA
+    | {"attention_multiplier": 0.2, "residual_multiplier": 0.7, "logits_scaling": 2.0},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "sliding_window": 10},
+}
 
 
 def tiny_model(family, **overrides):
@@ -30,7 +50,7 @@ def tiny_model(family, **overrides):
     common = {"vocab_size": VOCAB_SIZE, "initializer_range": 0.3}
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
     config = AutoConfig.for_model(
-        family, **common | no_special_tokens | FAMILIES[family] | overrides
+        family, **common | no_special_tokens | (FAMILIES | OTHERS).get(family, _LLAMA) | overrides
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

@@ -81,7 +81,9 @@ def bench(
     from minipaged.bench.systems import Setup
     from minipaged.models.loading import Pretrained
 
-    pretrained = Pretrained.open(model, config.revision, config.trust_remote_code)
+    pretrained = Pretrained.open(
+        model, config.revision, config.trust_remote_code, config.model_impl
+    )
     context = choose_max_model_len(config, pretrained)
     report = {"model": model, "options": engine, "seed": seed, **environment(), "workloads": {}}
     for name, each in workloads.items():

@@ -19,6 +19,8 @@ ENGINE: Flags = {
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "device": (str, "auto, cpu, cuda or cuda:N."),
     "attention_backend": (str, "auto, cpu, triton or reference."),
+    "model_impl": (str, "auto, native or transformers."),
+    "tensor_parallel_size": (int, "Split the model over this many processes or GPUs."),
     "enforce_eager": (bool, "Do not replay decode steps from graphs."),
     "block_size": (int, "Tokens in a block, 1 to 256. Default: 16."),
     "num_blocks": (int, "The pool's size in blocks."),

@@ -42,7 +42,7 @@ class Decoder:
     def __init__(self, hf: Any, tokenizer: Any) -> None:
         self.hf = hf.requires_grad_(False)
         self.tokenizer = tokenizer
-        self._pretrained = Pretrained.open(hf, None, trust_remote_code=False)
+        self._pretrained = Pretrained.open(hf, None, trust_remote_code=False, model_impl="native")
         self.shape = ModelShape.from_config(hf.config)
         self.context, _ = context_limit(hf.config)
         self.end_tokens = self._pretrained.end_token_ids

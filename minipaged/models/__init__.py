@@ -1,1 +1,1 @@
-"""Our own definitions of each architecture, and the loading of their checkpoints."""
+"""Our own definitions of two architectures, a way to run the others, and their loading."""

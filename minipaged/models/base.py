@@ -1,12 +1,13 @@
 """What the runner needs from a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from minipaged import checks
-from minipaged_kernels import Activation, Array, Backend, Batch, KVCache, Linear
+from minipaged_kernels import Activation, Array, Backend, Batch, KVCache
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -46,7 +47,10 @@ class ModelShape:
 class Model(Protocol):
     shape: ModelShape
     backend: Backend
-    head: Linear  # hidden states -> logits
+
+    @property
+    def head(self) -> Callable[[Array], Array]:
+        """Hidden states -> logits."""
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         """Store the batch's K/V in each layer's cache. Returns hidden states [tokens, hidden]."""

@@ -1,4 +1,4 @@
-"""From a hub name, a folder or a loaded Transformers model to our own model definition."""
+"""From a hub name, a folder or a loaded Transformers model to a model that we can run."""
 
 import os
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from minipaged.models.base import Model
 from minipaged.models.checkpoint import Checkpoint, find_weight_files
 from minipaged.models.gpt2 import GPT2
 from minipaged.models.llama import Llama
+from minipaged.models.support import check_config
 from minipaged.models.weights import Weights
 from minipaged.source import Source, explain_failure
 from minipaged_kernels import Backend
@@ -32,31 +33,34 @@ class Pretrained:
     config: Any
     generation_config: Any
     origin: Any  # a Source, or the Transformers model that was passed in
+    is_native: bool  # or else Transformers' own code runs it
 
     @classmethod
-    def open(cls, model: Any, revision: str | None, trust_remote_code: bool) -> "Pretrained":
-        from transformers import AutoConfig, GenerationConfig  # late: see `choose_device`
+    def open(
+        cls, model: Any, revision: str | None, trust_remote_code: bool, model_impl: str = "auto"
+    ) -> "Pretrained":
+        from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig  # see `choose_device`
 
         if hasattr(model, "state_dict") and hasattr(model, "config"):
-            _check_family(model.config.model_type, type(model).__name__)
-            _check_options(model.config, trust_remote_code=False)
+            is_native = _check(model.config, model_impl, trust_remote_code=False)
             generation = getattr(model, "generation_config", None)
             generation = generation or GenerationConfig.from_model_config(model.config)
-            return cls(model.config, generation, model)
+            return cls(model.config, generation, model, is_native)
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.reject("model", "a name, a folder or a Transformers model", model)
 
         source = Source(model, revision, trust_remote_code)
         settings = source.json("config.json")
-        _check_family(settings.get("model_type"), source.name)
+        if not isinstance(kind := settings.get("model_type"), str) or kind not in CONFIG_MAPPING:
+            raise ValueError(f"{source.name!r} has model_type {kind!r}, unknown to Transformers.")
         with explain_failure(f"Cannot read the config of {source.name!r}"):
             config = AutoConfig.for_model(**settings)
-        _check_options(config, trust_remote_code)
+        is_native = _check(config, model_impl, trust_remote_code)
         if not source.file("generation_config.json"):
-            return cls(config, GenerationConfig.from_model_config(config), source)
+            return cls(config, GenerationConfig.from_model_config(config), source, is_native)
         with explain_failure(f"Cannot read the generation config of {source.name!r}"):
             generation = GenerationConfig.from_dict(source.json("generation_config.json"))
-        return cls(config, generation, source)
+        return cls(config, generation, source, is_native)
 
     @property
     def end_token_ids(self) -> frozenset[int]:
@@ -64,11 +68,14 @@ class Pretrained:
         ids = [ids] if isinstance(ids, int) else ids or []
         return frozenset(i for i in ids if 0 <= i < self.config.vocab_size)
 
+    def stored_bytes(self) -> float:
+        return sum(path.stat().st_size for path in find_weight_files(self.origin))
+
     def require_memory(self, purpose: str, dtype: torch.dtype, widens: bool = True) -> None:
         """Fail now, rather than be killed half-way. Unless it `widens`, 16 bits stay 16 bits."""
         stored = (self.config.dtype or torch.float32).itemsize
         kept = dtype.itemsize if widens else min(dtype.itemsize, stored)
-        size = sum(path.stat().st_size for path in find_weight_files(self.origin)) * kept / stored
+        size = self.stored_bytes() * kept / stored
         if size > (available := available_memory()):
             raise ValueError(
                 f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
@@ -76,27 +83,54 @@ class Pretrained:
             )
 
     def load(self, backend: Backend) -> Model:
+        if self.is_native:
+            return FAMILIES[self.config.model_type](self.config, self.weights(backend))
+        from minipaged.models.fallback import TransformersModel
+        from minipaged.models.probe import probe
+
+        original = self._load_transformers() if isinstance(self.origin, Source) else self.origin
+        with explain_failure(_refusal(self.config)):
+            model = TransformersModel(original, backend)
+            probe(model)
+        return model
+
+    def weights(self, backend: Backend) -> Weights:
         if isinstance(self.origin, Source):
-            checkpoint = Checkpoint.from_files(find_weight_files(self.origin))
-        else:
-            checkpoint = Checkpoint.from_model(self.origin)
-        return FAMILIES[self.config.model_type](self.config, Weights(checkpoint, backend))
+            return Weights(Checkpoint.from_files(find_weight_files(self.origin)), backend)
+        return Weights(Checkpoint.from_model(self.origin), backend)
+
+    def _load_transformers(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        with explain_failure(f"Transformers cannot load {self.origin.name!r}"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.origin.name, dtype="auto", output_loading_info=True, **self.origin.options
+            )
+        for name in sorted(report["missing_keys"]):  # it would go on with random numbers
+            raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
+        return model
 
 
-def _check_family(model_type: Any, name: str) -> None:
-    if model_type not in list(FAMILIES):
-        raise ValueError(
-            f"{name!r} has model_type {model_type!r}, which is not supported. "
-            f"Supported: {', '.join(FAMILIES)}."
-        )
-
-
-def _check_options(config: Any, trust_remote_code: bool) -> None:
-    """An option that changes the arithmetic is honoured by the model, or refused here."""
+def _check(config: Any, model_impl: str, trust_remote_code: bool) -> bool:
+    """An option that changes the arithmetic is honoured, or refused. Returns `is_native`."""
     for option in ("quantization_config", "add_cross_attention", "attention_chunk_size"):
         if getattr(config, option, None):
             raise ValueError(f"The model's {option} is not supported.")
     checks.one_of("The model's is_causal", getattr(config, "is_causal", True), [True])
     if trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         raise ValueError("The model's auto_map names code of its own, which is not supported.")
-    FAMILIES[config.model_type].check(config)
+    if model_impl != "transformers" and config.model_type in FAMILIES:
+        FAMILIES[config.model_type].check(config)
+        return True
+    if model_impl == "native":
+        raise ValueError(
+            f"This needs one of our own model definitions ({', '.join(FAMILIES)}), "
+            f"but the model_type is {config.model_type!r}."
+        )
+    with explain_failure(_refusal(config)):
+        check_config(config)
+    return False
+
+
+def _refusal(config: Any) -> str:
+    return f"model_type {config.model_type!r} is not supported"

@@ -29,7 +29,12 @@ def rope_frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
 def context_limit(config: Any) -> tuple[int, str]:
     """The longest sequence that can be computed exactly, and the reason for that limit."""
     rope = getattr(config, "rope_parameters", None) or {}
-    kind, length = rope.get("rope_type"), config.max_position_embeddings
+    each_kind_of_layer = [part for part in rope.values() if isinstance(part, dict)] or [rope]
+    return min(_limit(part, config.max_position_embeddings) for part in each_kind_of_layer)
+
+
+def _limit(rope: dict[str, Any], length: int) -> tuple[int, str]:
+    kind = rope.get("rope_type")
     if kind == "longrope":
         length = min(length, rope["original_max_position_embeddings"])
     if kind in ("dynamic", "longrope"):

@@ -39,7 +39,7 @@ _one_at_a_time = threading.Lock()  # the workqueue layer aborts if two threads e
 
 
 class _ThreadState(threading.local):
-    has_thread_count = False  # Numba keeps one for each calling thread
+    thread_count = 0  # Numba keeps one for each calling thread
     recording: list[Launch] | None = None
 
 
@@ -119,9 +119,10 @@ def record(forward: Callable[[], T]) -> Callable[[], T]:
 
 def _run(launches: list[Launch]) -> None:
     with _one_at_a_time:
-        if not _this_thread.has_thread_count:
-            numba.set_num_threads(thread_count())
-            _this_thread.has_thread_count = True
+        count = min(thread_count(), torch.get_num_threads())  # so that one call lowers both
+        if _this_thread.thread_count != count:
+            numba.set_num_threads(count)
+            _this_thread.thread_count = count
         for function, arguments in launches:
             function(*arguments)
 

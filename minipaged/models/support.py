@@ -1,0 +1,57 @@
+"""What a config alone says about running a model that we have no definition of."""
+
+import re
+from typing import Any
+
+from minipaged import checks
+from minipaged.models.base import ModelShape
+
+RECURRENT_OPTION = re.compile(r"mamba|ssm_|state_size|conv_kernel|conv1d|conv_L_cache|lru_width")
+
+
+class Unsupported(ValueError):
+    """Its message completes "this model is not supported: ..."."""
+
+
+def check_config(config: Any) -> None:
+    """Refuse what is plain before any weights are fetched. `probe.py` finds the rest."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if getattr(config, "is_encoder_decoder", False):
+        raise Unsupported("it is an encoder-decoder")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or _is_encoder(config):
+        raise Unsupported("it is not a causal language model")
+    if config.get_text_config() is not config:
+        raise Unsupported("it is multimodal")
+    if option := next(filter(RECURRENT_OPTION.search, config.to_dict()), None):
+        raise Unsupported(f"it has state-space or convolution layers ({option})")
+    for option in (
+        "attn_logit_softcapping",
+        "use_bidirectional_attention",
+        "alibi",
+        "kv_lora_rank",
+    ):
+        if getattr(config, option, None):
+            raise Unsupported(f"its attention has {option}, which our kernels lack")
+    for option in ("num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
+        if not isinstance(getattr(config, option, None), int):
+            raise Unsupported(f"its config gives no {option}")
+    ModelShape.from_config(config)
+    windows(config)
+
+
+def windows(config: Any) -> list[int | None]:
+    """Without `layer_types`, a window is for all layers."""
+    window = getattr(config, "sliding_window", None) or None
+    if window is not None:
+        checks.integer("sliding_window", window, 1)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    for kind in set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has layers of type {kind!r}")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _is_encoder(config: Any) -> bool:
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING

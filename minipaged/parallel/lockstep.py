@@ -1,0 +1,113 @@
+"""Rank 0 tells the others each step, and they do the same on their shares of the same blocks."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import get_args, get_type_hints
+
+import numpy as np
+import torch
+
+from minipaged.graphs import on_device
+from minipaged.interrupts import uninterrupted
+from minipaged.memory.manager import Move
+from minipaged.mover import Mover
+from minipaged.parallel.group import Group, RankLostError
+from minipaged.runner import Runner, flatten
+from minipaged.sequence import Chunk
+from minipaged_kernels import Array, Batch
+
+MOVE_KINDS = get_args(get_type_hints(Move)["kind"])
+MOST_COLUMNS = len(Batch._fields)
+
+
+class Order(IntEnum):
+    RUN = 0
+    MOVE = 1
+    RESERVE = 2
+    STOP = 3
+
+
+def send(group: Group, order: Order, *columns: object) -> None:
+    """Two tensors: the order with its columns' lengths, then the columns end to end."""
+    flat = [np.ravel(np.asarray(column, np.int64)) for column in columns]
+    lengths = [*map(len, flat), *[0] * (MOST_COLUMNS - len(flat))]
+    group.broadcast(torch.tensor([order, *lengths]))
+    if flat:
+        group.broadcast(torch.from_numpy(np.concatenate(flat)))
+
+
+def follow(group: Group, runner: Runner) -> None:
+    """The whole life of every rank but the first."""
+    while True:
+        order, *lengths = group.broadcast(torch.empty(1 + MOST_COLUMNS, dtype=torch.int64)).tolist()
+        if order == Order.STOP:
+            return
+        columns = group.broadcast(torch.empty(sum(lengths), dtype=torch.int64)).split(lengths)
+        if order == Order.RESERVE:
+            runner.mover.reserve_host_blocks(int(columns[0]))
+        elif order == Order.MOVE:
+            moves = columns[0].view(-1, 3).tolist()
+            runner.mover.move([Move(MOVE_KINDS[kind], *blocks) for kind, *blocks in moves])
+        else:
+            batch = Batch(*(column.clone() for column in columns))
+            tables = batch.block_tables.view(len(batch.context_lens), -1)
+            batch = batch._replace(block_tables=tables).on(runner.backend)
+            with on_device(runner.backend.device):
+                runner.model.forward(batch, runner.caches)
+
+
+class LeadRunner(Runner):
+    """Rank 0's runner. To the engine it is like any other."""
+
+    def __init__(self, own: Runner, group: Group, clean_up: Callable[[], None]) -> None:
+        vars(self).update(vars(own))
+        self.group = group
+        self.mover = _LeadMover(own.mover, group)
+        self._stop = weakref.finalize(self, _stop, group, clean_up)  # also at exit
+
+    def run(self, chunks: list[Chunk]) -> Array:
+        with _in_step(self.group), on_device(self.backend.device):
+            batch = flatten(chunks, self.block_size)
+            send(self.group, Order.RUN, *batch)
+            return self.model.forward(batch.on(self.backend), self.caches)
+
+    def close(self) -> None:
+        self._stop()
+        super().close()
+
+
+class _LeadMover(Mover):
+    def __init__(self, own: Mover, group: Group) -> None:
+        vars(self).update(vars(own))
+        self.group = group
+
+    def reserve_host_blocks(self, count: int) -> None:
+        with _in_step(self.group):
+            send(self.group, Order.RESERVE, count)
+        super().reserve_host_blocks(count)
+
+    def move(self, moves: list[Move]) -> None:
+        if moves:
+            with _in_step(self.group):
+                send(self.group, Order.MOVE, [(MOVE_KINDS.index(m[0]), *m[1:]) for m in moves])
+            super().move(moves)
+
+
+@contextmanager
+def _in_step(group: Group) -> Iterator[None]:
+    """Ranks that part in the middle of a step can never meet again, so Ctrl-C must wait."""
+    with uninterrupted():
+        try:
+            yield
+        except BaseException:
+            group.declare_lost()
+            raise
+
+
+def _stop(group: Group, clean_up: Callable[[], None]) -> None:
+    with suppress(RankLostError):
+        send(group, Order.STOP)
+    group.close()
+    clean_up()

@@ -1,0 +1,174 @@
+"""Starting the ranks: as workers on this machine, or as the processes that torchrun has made."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from minipaged.config import EngineConfig
+from minipaged.models.base import ModelShape
+from minipaged.models.loading import Pretrained
+from minipaged.parallel.group import Group, RankLostError, on_loopback
+from minipaged.parallel.lockstep import LeadRunner, follow
+from minipaged.parallel.shards import ShardedPretrained, Share
+from minipaged.runner import Runner
+from minipaged.source import Source
+from minipaged.startup import start_runner
+
+EXIT_SECONDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """What every rank is told."""
+
+    config: EngineConfig
+    pretrained: Pretrained
+    device: torch.device  # the first on this machine
+    token_budget: int
+    max_model_len: int
+
+    def join(
+        self, store: Any, rank: int, local_rank: int, neighbours: int, on_loss: Callable[[], None]
+    ) -> tuple[Runner, Group]:
+        """Every rank runs this at the same time."""
+        device, size = self.device, self.config.tensor_parallel_size
+        if device.type == "cuda":
+            device = torch.device("cuda", (device.index or 0) + local_rank)
+        group = Group(store, rank, size, device, on_loss)
+        try:
+            shape = ModelShape.from_config(self.pretrained.config)
+            settings = shape, device.type, self.config.dtype, self.config.block_size
+            checksum = zlib.crc32(repr([*settings, self.token_budget]).encode())
+            if group.least(checksum) != -group.least(-checksum):
+                raise ValueError("The ranks were started with different models or options.")
+            share = Share(shape, rank, size, group.add_up)
+            mine = ShardedPretrained(**vars(self.pretrained), share=share)
+            sizes = self.token_budget, self.max_model_len
+            options: Any = {"neighbours": neighbours, "agree": group.least}
+            return start_runner(self.config, mine, device, *sizes, **options), group
+        except BaseException:
+            group.on_loss = lambda: None  # a worker must live to tell its own error
+            group.close()
+            raise
+
+
+def start_ranks(
+    config: EngineConfig,
+    pretrained: Pretrained,
+    device: torch.device,
+    token_budget: int,
+    max_model_len: int,
+) -> Runner:
+    """Returns on rank 0 alone. Under torchrun, the other ranks serve it here, and then exit."""
+    size, most = config.tensor_parallel_size, ModelShape.from_config(pretrained.config).kv_heads
+    if size > most:
+        raise ValueError(
+            f"Each rank needs a KV head, and this model has {most}. "
+            f"tensor_parallel_size can be from 1 to {most}."
+        )
+    launch = Launch(config, pretrained, device, token_budget, max_model_len)
+    is_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size
+    if device.type == "cuda" and (device.index or 0) + neighbours > torch.cuda.device_count():
+        raise ValueError(
+            f"{neighbours} ranks need a GPU each, and torch sees {torch.cuda.device_count()}."
+        )
+    return _under_torchrun(launch, neighbours) if is_torchrun else _with_local_workers(launch)
+
+
+def serve_as_worker(launch: Launch, store: Any, rank: int, local: int, neighbours: int) -> NoReturn:
+    def leave() -> None:
+        print(f"error: rank {rank}: {RankLostError()}", file=sys.stderr, flush=True)
+        os._exit(1)  # the main thread may be waiting in a kernel
+
+    runner, group = launch.join(store, rank, local, neighbours, leave)
+    follow(group, runner)
+    group.close()
+    sys.exit(0)
+
+
+def _under_torchrun(launch: Launch, neighbours: int) -> Runner:
+    size, world = launch.config.tensor_parallel_size, int(os.environ["WORLD_SIZE"])
+    if world != size:
+        raise ValueError(f"torchrun started {world} ranks, but tensor_parallel_size is {size}.")
+    store, rank, _ = next(dist.rendezvous("env://"))
+    attempt = store.add(f"minipaged/starts/{rank}", 1)  # a restart must not find old addresses
+    store = dist.PrefixStore(f"minipaged/{attempt}", store)
+    if rank > 0:
+        serve_as_worker(launch, store, rank, int(os.environ.get("LOCAL_RANK", 0)), neighbours)
+    return LeadRunner(*launch.join(store, 0, 0, neighbours, lambda: None), lambda: None)
+
+
+def _with_local_workers(launch: Launch) -> Runner:
+    size = launch.config.tensor_parallel_size
+    with ExitStack() as clean_up, on_loopback():
+        folder = clean_up.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        threads = _share_cores(launch, clean_up)
+        orders = _describe(launch, Path(folder))
+        workers = [_spawn({**orders, "rank": rank}, threads, clean_up) for rank in range(1, size)]
+        store = dist.FileStore(orders["store"], size)
+        while not store.check([f"ready/{rank}" for rank in range(1, size)]):
+            if any(worker.poll() is not None for worker in workers):
+                raise RankLostError
+            time.sleep(0.05)
+        store.set("go", "")
+
+        def kill_workers() -> None:
+            for worker in workers:
+                worker.kill()
+
+        runner, group = launch.join(store, 0, 0, size, kill_workers)
+        return LeadRunner(runner, group, clean_up.pop_all().close)
+
+
+def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
+    """Threads spin while they wait, so all ranks together may have only one for each core."""
+    from minipaged_kernels.cpu.jit import thread_count
+
+    before = min(thread_count(), torch.get_num_threads())
+    threads = max(1, before // launch.config.tensor_parallel_size)
+    torch.set_num_threads(threads)
+    clean_up.callback(torch.set_num_threads, before)
+    return threads
+
+
+def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
+    origin, config = launch.pretrained.origin, dataclasses.replace(launch.config, tokenizer=None)
+    if isinstance(origin, Source):
+        name, config.revision = origin.name, origin.revision
+    else:  # a model in our memory reaches the workers as a file
+        origin.save_pretrained(name := str(folder / "model"))
+    config.device = str(launch.device)
+    sizes = [launch.token_budget, launch.max_model_len]
+    return {"model": name, "config": vars(config), "sizes": sizes, "store": str(folder / "store")}
+
+
+def _spawn(orders: dict[str, Any], threads: int, clean_up: ExitStack) -> subprocess.Popen[bytes]:
+    """A fresh interpreter: multiprocessing would run the user's script or notebook again."""
+    command = [sys.executable, "-m", "minipaged.parallel.worker", json.dumps(orders, default=int)]
+    settings = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
+    # In a session of its own, it gets no Ctrl-C. It leaves when its standard input closes.
+    worker = subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | settings, start_new_session=True
+    )
+
+    def dismiss() -> None:
+        with suppress(subprocess.TimeoutExpired):
+            worker.communicate(timeout=EXIT_SECONDS)
+        worker.kill()
+        worker.wait()
+
+    clean_up.callback(dismiss)
+    return worker

@@ -1,0 +1,40 @@
+"""The program of a local worker."""
+
+import json
+import logging
+import os
+import sys
+import threading
+
+
+def leave_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever sent: this returns when the pipe closes
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=leave_with_the_parent, daemon=True).start()
+    import torch
+    import torch.distributed as dist
+
+    from minipaged.config import EngineConfig
+    from minipaged.devices import choose_device
+    from minipaged.models.loading import Pretrained
+    from minipaged.parallel.group import FOR_EVER
+    from minipaged.parallel.ranks import Launch, serve_as_worker
+
+    logging.getLogger("minipaged").setLevel(logging.ERROR)  # rank 0 has said it all
+    orders = json.loads(sys.argv[1])
+    config, rank = EngineConfig(**orders["config"]), orders["rank"]
+    device = choose_device(config)
+    pretrained = Pretrained.open(orders["model"], config.revision, config.trust_remote_code)
+    store = dist.FileStore(orders["store"], config.tensor_parallel_size)
+    store.set(f"ready/{rank}", "")
+    store.wait(["go"], FOR_EVER)
+    with torch.no_grad():
+        launch = Launch(config, pretrained, device, *orders["sizes"])
+        serve_as_worker(launch, store, rank, rank, config.tensor_parallel_size)
+
+
+if __name__ == "__main__":
+    main()

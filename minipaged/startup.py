@@ -1,0 +1,76 @@
+"""From a model's description to a runner: choose a back end, load, size the pool, warm up."""
+
+from collections.abc import Callable
+
+import torch
+
+from minipaged.config import EngineConfig
+from minipaged.devices import choose_backend, choose_dtype, fall_back
+from minipaged.graphs import CPU_SIZES, GPU_SIZES, GraphRunner, cuda_graph_recorder, on_device
+from minipaged.models.base import ModelShape
+from minipaged.models.loading import Pretrained
+from minipaged.runner import Runner
+from minipaged.sequence import Chunk, Sequence
+from minipaged.sizing import choose_num_blocks, cpu_budget, gpu_budget
+from minipaged.source import Source, summarise
+from minipaged_kernels import Draw
+
+
+def start_runner(
+    config: EngineConfig,
+    pretrained: Pretrained,
+    device: torch.device,
+    token_budget: int,
+    max_model_len: int,
+    *,
+    neighbours: int = 1,
+    agree: Callable[[int], int] = lambda num_blocks: num_blocks,
+) -> Runner:
+    """In a split model, `neighbours` ranks share this machine, and all `agree` on a pool size."""
+    dtype = choose_dtype(config, device, pretrained.config)
+    with on_device(device):
+        backend = choose_backend(config, device, dtype, ModelShape.from_config(pretrained.config))
+        try:
+            if device.type == "cpu":
+                if isinstance(pretrained.origin, Source):
+                    pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
+                model = pretrained.load(backend)
+                budget = cpu_budget(neighbours)
+            else:
+                before = torch.cuda.memory_allocated()
+                model = pretrained.load(backend)
+                weight_bytes = torch.cuda.memory_allocated() - before
+                budget = gpu_budget(config, model, weight_bytes, token_budget, max_model_len)
+            num_blocks = agree(choose_num_blocks(config, model, max_model_len, *budget))
+            runner = GraphRunner(model, num_blocks, config.block_size)
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                "The GPU has too little memory for this model and its largest step. Choose a "
+                "smaller model or a 16-bit dtype, or lower max_num_batched_tokens and max_num_seqs."
+            ) from error
+        if backend.name == "cpu":
+            compile_kernels(runner)
+        # A graph repeats only our kernels: not Transformers' Python, nor talk between ranks.
+        if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
+            record_graphs(runner, min(config.max_num_seqs, token_budget), max_model_len)
+    return runner
+
+
+def compile_kernels(runner: Runner) -> None:
+    """One token, so that it happens now and not during a request."""
+    hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
+    draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
+    runner.backend.sample(runner.logits(hidden, [0]), [draw])
+
+
+def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:
+    backend = runner.backend
+    try:
+        if backend.name == "cpu":
+            from minipaged_kernels.cpu import record
+
+            runner.record_graphs(record, CPU_SIZES, most_sequences, max_model_len)
+        elif backend.name == "triton" and backend.device.type == "cuda":
+            runner.record_graphs(cuda_graph_recorder(), GPU_SIZES, most_sequences, max_model_len)
+    except Exception as error:
+        fall_back(f"Graphs cannot be used ({summarise(error)})", "Running without them")
