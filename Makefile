@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
+SLOW := slow or browser or router or namespaces
+
 .PHONY: demo lessons notebooks test test-slow soak lint bench gpu-check
 
 demo: $(VENV)/.installed
@@ -16,11 +18,12 @@ notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not slow and not browser and not soak'
+	$(BIN)/python -m pytest -m 'not ($(SLOW) or soak)'
 
-# Whole lessons, benchmarks, builds for other machines, and the trace player. Needs Chromium.
+# Whole lessons, benchmarks, builds for other machines, pages and the router. Needs Chromium.
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'slow or browser'
+	$(PIP_INSTALL) --editable '.[router]'
+	$(BIN)/python -m pytest -m '$(SLOW)'
 
 # The long forms of the tests for leaks and hangs.
 soak: $(VENV)/.installed-dev

@@ -172,14 +172,15 @@ report("\nForked", forked)
 # 3. A prompt's last token is always computed, because we need its logits.
 #
 # Our cache is itself a holder, so its blocks outlive their sequence. When the pool runs short, it
-# **evicts** them, least recently used first.
+# **evicts** them, oldest first. But it keeps a block while a longer prefix is built on it, since
+# `look_up` stops at its first miss.
 
 
 # %% tags=["build"]
 class CachingMemory(CopyingMemory):
     def __init__(self, cache: PagedCache) -> None:
         super().__init__(cache)
-        self.block_of: dict[tuple[int, ...], int] = {}  # by prefix; least recently used first
+        self.block_of: dict[tuple[int, ...], int] = {}  # by prefix, oldest first
 
     def prefixes(self, sequence: Sequence, length: int) -> list[tuple[int, ...]]:
         ends = range(self.block_size, length + 1, self.block_size)
@@ -189,9 +190,8 @@ class CachingMemory(CopyingMemory):
         for prefix in self.prefixes(sequence, len(sequence.token_ids) - 1):  # rule 3
             if prefix not in self.block_of:
                 break
-            block = self.block_of[prefix] = self.block_of.pop(prefix)  # now the most recent
-            self.pool.share(block)
-            sequence.block_table.append(block)
+            self.pool.share(self.block_of[prefix])
+            sequence.block_table.append(self.block_of[prefix])
             sequence.num_computed = len(prefix)
 
     def remember(self, sequence: Sequence) -> None:
@@ -200,18 +200,24 @@ class CachingMemory(CopyingMemory):
                 self.block_of[prefix] = sequence.block_table[logical]
                 self.pool.share(self.block_of[prefix])
 
+    def evict(self) -> bool:
+        built_on = {prefix[: -self.block_size] for prefix in self.block_of}
+        for prefix, block in self.block_of.items():
+            if self.pool.counts[block] == 1 and prefix not in built_on:
+                self.pool.free(self.block_of.pop(prefix))
+                return True
+        return False
+
     def grow(self, sequence: Sequence) -> bool:
         is_new = not sequence.block_table
         if is_new:
             self.look_up(sequence)
         self.remember(sequence)
         while not super().grow(sequence):
-            idle = [key for key, block in self.block_of.items() if self.pool.counts[block] == 1]
-            if not idle:
+            if not self.evict():
                 if is_new:
                     self.free(sequence)  # it goes on waiting, and must hold nothing
                 return False
-            self.pool.free(self.block_of.pop(idle[0]))
         return True
 
 
@@ -238,7 +244,9 @@ PASSAGE = (
     "most popular are left on a trolley near the desk, because someone is sure to want them again "
     "in the morning, and the stairs are steep."
 )
-questions = [f"{PASSAGE} Question: {q}" for q in ("Who opens a shelf?", "Why a trolley?", "君達は")]
+questions = [
+    f"{PASSAGE} Question: {q}" for q in ("Who opens a shelf?", "Why a trolley?", "Who is next?")
+]
 users = model.jobs(questions, max_new_tokens=3, arrivals=[0, 3, 6])
 cached = generate(model, users)
 learn.check_parity(cached)
@@ -248,6 +256,9 @@ for name, run in {"No cache": lesson_5.generate(model, users, 512, 128), "Cache"
     print(f"{name + ':':<10}{', '.join(costs)}")
 
 # %% [markdown]
+# The first user pays in full. The others compute only their question, so their first token comes
+# several times sooner. The longer the common part, the larger the gain.
+#
 # ## Beams, and your pool in the real engine
 #
 # Greedy decoding takes the best token at each step, which need not lead to the most likely answer.
@@ -278,10 +289,11 @@ learn.show(trace, "6_beams")
 
 # %% [markdown]
 # Here is the engine's block manager. It touches no tensor: a copy is a `Move`, which the runner
-# carries out before the forward pass. Its cache is no holder, so a cached block that nobody uses
-# counts as free. And it names a prefix by a serial number, rather than by all its tokens. vLLM
-# names it by a chain of hashes, in `vllm/v1/core/kv_cache_utils.py`. Today's vLLM shares only full
-# blocks, through that cache, and so needs no copy-on-write; the paper's version had it.
+# carries out before the forward pass. Its cache takes no reference, so a cached block that nobody
+# uses counts as free. To keep keys short, it gives each cached prefix a number, and finds a block
+# by its own tokens and the number of the prefix before it. vLLM does that with a chain of hashes,
+# in `vllm/v1/core/kv_cache_utils.py`. Today's vLLM shares only full blocks, through that cache, and
+# so needs no copy-on-write; the paper's version had it.
 
 # %%
 learn.show_source("minipaged.memory.manager:BlockManager")
@@ -289,10 +301,11 @@ learn.show_source("minipaged.memory.manager:BlockManager")
 # %% [markdown]
 # ## How much does it save?
 #
-# The paper counts the blocks that sharing saves, as a share of those needed without it. It uses two
-# data sets: Alpaca (on average 19 tokens in and 58 out) and ShareGPT (161 and 338). We count the
-# same on the real engine, with blocks of 16: six requests with lengths drawn like Alpaca's, and one
-# with ShareGPT's means. This takes about a minute.
+# The PagedAttention paper (Kwon et al., arXiv 2309.06180) counts the blocks that sharing saves, as
+# a share of those needed without it, for *k* = 2 to 6 samples or beams. It uses two data sets:
+# Alpaca (on average 19 tokens in and 58 out) and ShareGPT (161 and 338). We count the same on the
+# real engine, with blocks of 16: six requests with lengths drawn like Alpaca's, and one with
+# ShareGPT's means. This takes about a minute.
 #
 # **Predict.** Which saves more, samples or beams?
 
@@ -324,7 +337,7 @@ def count_blocks(event: Stepped) -> None:
 
 
 llm.engine.listeners.append(count_blocks)
-print(f"{'% of blocks saved':<20}{'ours, 2':>9}{'ours, 6':>9}{'paper, 2':>10}{'paper, 6':>10}")
+print(f"{'% of blocks saved':<20}{'k = 2':>9}{'k = 6':>9}{'paper: 2':>10}{'paper: 6':>10}")
 for (data_set, kind), paper in PAPER.items():
     held.clear()
     unshared.clear()

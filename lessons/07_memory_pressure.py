@@ -93,9 +93,13 @@ learn.show(pictures.timelines(runs), "7_reserving")
 #
 # ## When the guess is too low
 #
-# Servers before paging had no such net. `learn.baselines` holds them, on Transformers' own cache.
-# This one interleaves users at batch size 1. Besides our two rules it has a third: watch memory as
-# it grows, and keep a fixed number of slots free.
+# Servers before paging could not preempt: a wrong guess meant an out-of-memory error in the middle
+# of somebody's answer. `learn.baselines` holds such servers, on Transformers' own cache. This one
+# interleaves users at batch size 1. Where the original would crash, it counts an overflow, and
+# throws one user's cache away.
+#
+# Besides the worst case and the learned reserve, it has a third rule: watch memory as it grows, and
+# admit only while some slots stay free. We keep one context's worth.
 #
 # **Predict.** Yesterday everyone asked for one-word answers, and the server learned from that. What
 # happens today?
@@ -105,7 +109,7 @@ from minipaged.learn.baselines import FixedReserve, LearnedReserve, WorstCase, i
 
 rules = {
     "Worst case": WorstCase(CONTEXT),
-    "Keep 32 slots free": FixedReserve(32),
+    "Keep one context free": FixedReserve(CONTEXT),
     "Learned": LearnedReserve(past_answers),
     "Learned from yesterday": LearnedReserve([1, 2] * 20),
 }
@@ -118,9 +122,7 @@ print()
 learn.check_parity(run)
 
 # %% [markdown]
-# Our copy keeps count, so it throws a cache away and the tokens stay right. In production the
-# overflow was an out-of-memory error in the middle of somebody's answer. That is why a reserve had
-# to be generous.
+# The past is only a guide, and an overflow was a crash. That is why a reserve had to be generous.
 #
 # ## Swap
 #
@@ -223,10 +225,11 @@ learn.show_source("minipaged.memory.swap:SwappingBlockManager")
 #   data sheet (`simulator.CostModel`).
 # - Three baselines reserve one unbroken stretch for each request. Their guess is the whole context,
 #   or the true length rounded up to a power of two, or the true length itself, which no real server
-#   knows. Stretches come from a **buddy allocator**, which deals only in powers of two.
+#   knows. Stretches come from a **buddy allocator**, which deals only in powers of two: a request
+#   for 600 slots takes a piece of 1,024.
 #
-# A slot that holds no token is *reserved* for one that will come, or is *internal* waste (reserved
-# for one that never will), or *external* waste (the allocator's rounding, and holes). We send more
+# A slot that holds no token is *reserved for later* (its token will come), or *internal* waste
+# (its token never will), or *external* waste (the allocator's rounding, and holes). We send more
 # than any system can serve, and look at memory while requests are waiting.
 #
 # **Predict.** The third baseline knows the future. How much of its memory holds tokens?
@@ -264,8 +267,10 @@ each = [share / 100 * 15_700 / 7 for share in (ours, papers)]
 print(f"A running request holds {each[0]:.0f} tokens here, and {each[1]:.0f} in the paper.")
 
 # %% [markdown]
-# The means are equal, so it is the spread. Long requests stay longest, and our made-up lengths have
-# more very long ones than the real data. We could tune sigma until the rows agree, but then the
+# The means are equal, so the likely cause is the spread: long requests stay longest, and a
+# log-normal has a long tail. That one ratio, about 1.2, accounts for most of the gap in all three
+# rows, the widest included. The tail lowers our external waste too, as a request that reaches the
+# context is a power of two already. We could tune sigma until the rows agree, but then the
 # agreement would show nothing.
 #
 # ## What the memory buys

@@ -27,7 +27,7 @@ class Engine:
         self.runner = runner
         self.listeners: list[Callable[[Stepped], None]] = []
         self._requests: dict[str, Request] = {}
-        self._choices: dict[Sequence, Choice] = {}
+        self.choices: dict[Sequence, Choice] = {}
         self._advanced: dict[str, Request] = {}  # since outputs were last handed out
         self._aborts: list[str] = []
         self._stepping = False
@@ -47,7 +47,7 @@ class Engine:
             raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
         self._requests[request.request_id] = request
         first = request.choices[0]
-        self._choices[first.sequence] = first
+        self.choices[first.sequence] = first
         self.scheduler.add(first.sequence)
 
     @torch.no_grad()
@@ -78,7 +78,7 @@ class Engine:
         rows: list[int] = []
         end = 0
         for chunk in chunks:
-            choice = self._choices[chunk.sequence]
+            choice = self.choices[chunk.sequence]
             start, end = end, end + len(chunk)
             if chunk.sequence.wants_logits_from is not None:
                 score_prompt(choice, chunk, hidden[start:end], self.runner)
@@ -105,10 +105,10 @@ class Engine:
         self._advanced |= advanced
         forks = dict(fork for request in advanced.values() for fork in request.branch().items())
         for parent, children in forks.items():
-            self._choices |= {child.sequence: child for child in children}
+            self.choices |= {child.sequence: child for child in children}
             self.scheduler.fork(parent.sequence, [child.sequence for child in children])
         for listener in self.listeners:
-            listener(Stepped(chunks, self._choices, samples.keys(), moves, forks))
+            listener(Stepped(chunks, self.choices, samples.keys(), moves, forks))
         for request in advanced.values():
             self._retire_finished(request)
 
@@ -133,7 +133,7 @@ class Engine:
 
     def _retire_finished(self, request: Request) -> None:
         for choice in request.choices:
-            if choice.finish_reason and self._choices.pop(choice.sequence, None):
+            if choice.finish_reason and self.choices.pop(choice.sequence, None):
                 self.scheduler.remove(choice.sequence)
         if request.finished:
             del self._requests[request.request_id]

@@ -3,18 +3,16 @@
 import http.client
 import json
 import re
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
-from harness import ROOT, python_environment
+from harness import python_environment
+from minipaged.bench.processes import replica
+from minipaged.bench.url import open_url
 
 
 def wait_until(condition, seconds=60):
@@ -28,6 +26,7 @@ def wait_until(condition, seconds=60):
 class Endpoint:
     def __init__(self, url, key=None):
         self.url, self.key, self.port = url, key, int(url.rsplit(":", 1)[1])
+        self.headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
 
     def client(self):
         import openai
@@ -38,10 +37,9 @@ class Endpoint:
     def call(self, path, body=None):
         """The status, the text and the headers."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         try:
-            request = urllib.request.Request(self.url + path, data, headers)
-            response = urllib.request.urlopen(request, timeout=120)
+            request = urllib.request.Request(self.url + path, data, self.headers)
+            response = open_url(request, timeout=120)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -51,7 +49,7 @@ class Endpoint:
     def send_only(self, body, path="/v1/completions"):
         """A connection from which nothing has been read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {self.key}"})
+        connection.request("POST", path, json.dumps(body), self.headers)
         return connection
 
     def metric(self, name):
@@ -64,29 +62,13 @@ class Endpoint:
 
 @contextmanager
 def server_process(folder, *flags, key=None):
-    command = [sys.executable, "-m", "minipaged", "serve", folder, "--port", 0, "--device", "cpu"]
     environment = python_environment() | {"OMP_NUM_THREADS": "1"}  # the clients need a core too
     environment |= {"MINIPAGED_API_KEY": key} if key else {}
-    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w") as log:
-        process = subprocess.Popen(
-            [*map(str, [*command, "--served-model-name", "tiny", *flags])],
-            env=environment,
-            cwd=ROOT,
-            stdout=log,
-            stderr=log,
-        )
-
-        def find_url():
-            assert process.poll() is None, Path(log.name).read_text()
-            return re.search(r"Serving on (\S+)", Path(log.name).read_text())
-
-        try:
-            server = Endpoint(wait_until(find_url, 300)[1], key)
-            server.process, server.log = process, Path(log.name)
-            yield server
-        finally:
-            process.kill()
-            process.wait()
+    flags = "--device", "cpu", "--served-model-name", "tiny", *flags
+    with replica(folder, *flags, **environment) as running:
+        server = Endpoint(running.url, key)
+        server.process, server.log = running.process, running.log
+        yield server
 
 
 class Gate(threading.Event):

@@ -100,7 +100,15 @@ def test_bad_lines_are_reported_by_number_and_can_be_mended(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "content", [b"my notes", b"my notes\n", b'{"line": 1}\n', b'{"format": 1}', b"\xff\x00\n"]
+    "content",
+    [
+        b"my notes",
+        b"my notes\n",
+        b'{"line": 1}\n',
+        b'{"format": "png"} ',
+        b'{"format": 1, "line": 2}',
+        b"\xff\x00\n",
+    ],
 )
 def test_an_unrelated_file_is_never_touched(run, tmp_path, content):
     (tmp_path / "out.jsonl").write_bytes(content)

@@ -91,6 +91,11 @@ def test_abort_ends_the_generator_and_frees_the_id(llm):
         assert (await task).finish_reason == "abort" and llm.stats().used_blocks == 0
         assert (await last(llm.generate(as_prompt([1]), greedy(2), "a"))).finish_reason == "length"
 
+        task = asyncio.create_task(last(llm.generate(as_prompt([1]), greedy(600), "early")))
+        await asyncio.sleep(0)  # it is being tokenised
+        await llm.abort("early")
+        assert (await task).finish_reason == "abort"
+
     asyncio.run(main())
 
 

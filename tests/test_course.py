@@ -14,7 +14,7 @@ from minipaged.learn.course import LESSONS, lesson_path
 jupytext = pytest.importorskip("jupytext")
 
 each_lesson = pytest.mark.parametrize(
-    "source", [*map(lesson_path, range(1, 8))], ids=lambda p: p.stem
+    "source", [*map(lesson_path, range(1, 9))], ids=lambda p: p.stem
 )
 
 

@@ -89,6 +89,10 @@ WRONG = [
         lambda p, a, g, c: (piece(r := min(p + g, c)) - p - a, piece(r) - r),
         "rounding",
     ),
+    ("replicas_needed", lambda u, s, total, fit: math.ceil(u * s / total), "Memory"),
+    ("replicas_needed", lambda u, s, total, fit: max(u * s // total, u // fit), "round up"),
+    ("heads_per_rank", lambda h, kv, n: [h // n + (r < h % n) for r in range(n)], "together"),
+    ("heads_per_rank", lambda h, kv, n: n * [h // kv * (kv // n)], "left over"),
 ]
 
 

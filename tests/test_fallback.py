@@ -111,6 +111,7 @@ def test_refused_by_name_from_the_config_alone(tmp_path, family, problem):
     ("family", "options", "problem"),
     [
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "s_aux"),
+        ("stablelm", {"partial_rotary_factor": 0.5}, "drop the keyword"),
         ("olmo2", {"sliding_window": 100}, "sliding window is not where"),
     ],
 )

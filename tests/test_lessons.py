@@ -248,6 +248,15 @@ def test_interleaving_overflows_only_when_its_rule_guesses_too_low(case):
     assert naive.guess > 1 and sorted(naive.past[9:]) == sorted(map(len, expected))
 
 
+def test_lesson_8_spills_then_queues_then_refuses(case):
+    model, jobs, expected = case
+    replicas = [lesson(8).Replica(model, seats=1, queue=1) for _ in range(2)]
+    run = lesson(8).generate(model, jobs * 2, replicas)
+    assert run.outputs == expected * 2
+    assert (run.steps[0].fed, run.steps[0].details["refused"]) == ({0: 1, 1: 1}, [4, 5])
+    assert run.steps[1].generated == (2, 2, 0, 0, 0, 0)  # streamed, a token at a time
+
+
 class AlwaysBlockZero:
     num_free = 9
 

@@ -143,6 +143,8 @@ def test_what_the_official_client_ordinarily_sends(server, chat, llm):
         messages=[{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}],
         max_completion_tokens=7,
         stop=None,
+        temperature=2,
+        top_p=0,
         extra_body={"chat_template_kwargs": {"speaker": "oracle"}},
         **nothing,
     )
@@ -177,7 +179,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": "x" * 70_000}]}, "too many for a context"),
     ({"logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
     ({"top_logprobs": 2}, "needs logprobs"),
-    ({"logprobs": True, "top_logprobs": 20, "n": 100}, "logprobs"),
+    ({"logprobs": True, "top_logprobs": 20, "n": 100, "max_tokens": 999}, "logprobs"),
     ({"max_completion_tokens": 0}, "max_tokens"),
     ({"chat_template_kwargs": {"chat_template": "{{ 7 }}"}}, "may not set chat_template"),
     ({"chat_template": "{{ 7 }}"}, "chat_template is not supported"),
@@ -196,6 +198,7 @@ BAD_COMPLETIONS = [
     ({"prompt": ["a"] * 100, "n": 100}, "n times"),
     ({"prompt": "\ud800"}, "JSON"),
     ({"n": 10**9}, "n:"),
+    ({"prompt": ["a" * 2000] * 8, "n": 128, "echo": True}, "echoed tokens"),
     ({"best_of": 3}, "best_of"),
     ({"suffix": "end"}, "suffix"),
     ({"temperature": float("nan")}, "temperature"),
@@ -316,3 +319,12 @@ def test_own_defaults_own_template_and_a_drain_on_sigterm(tiny_folder, tmp_path,
         server.process.send_signal(signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 4
         assert server.process.wait(60) == 0
+
+
+def test_past_the_shutdown_timeout_clients_get_an_error(tiny_folder):
+    with server_process(tiny_folder, "--shutdown-timeout", 0, "--max-num-seqs", 1) as server:
+        waiting = server.send_only({"prompt": "a", "n": 128, "max_tokens": 2000})
+        wait_until(lambda: server.metric("num_requests_running"))
+        server.process.send_signal(signal.SIGTERM)
+        assert waiting.getresponse().status == 503
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()

@@ -1,9 +1,14 @@
 """A full server, clients that leave, and an engine that fails. A gate holds the engine still."""
 
+import io
 import json
+import socket
 
 import pytest
 
+from minipaged.bench import url
+from minipaged.bench.workloads import Job
+from minipaged.serve import limits
 from servers import gated_server, wait_until
 
 openai = pytest.importorskip("openai")
@@ -33,6 +38,33 @@ def test_a_request_runs_or_waits_or_gets_429(tiny_folder, room, queue):
         assert {connection.getresponse().status for connection in connections} == {200}
         # More prompts than the queue holds could otherwise never be served.
         assert server.call("/v1/completions", body | {"prompt": ["a"] * 9}).status == 200
+
+
+def test_every_sample_takes_a_place(tiny_folder):
+    with gated_server(tiny_folder, max_num_seqs=2, max_num_queued_reqs=3) as server:
+        connection = accepted(server, LONG | {"n": 5})
+        assert server.call("/v1/completions", LONG).status == 429
+        connection.close()
+
+
+def test_large_bodies_in_transit_are_bounded_and_block_no_small_one(tiny_folder, monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_BYTES", 100_000)
+    large = {"prompt": "a" * 40_000}
+    with gated_server(tiny_folder) as server:
+        with socket.create_connection(("127.0.0.1", server.port)) as slow:
+            slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99999\r\n\r\n")
+            slow.sendall(b" " * 90_000)
+            wait_until(lambda: server.call("/tokenize", large).status == 429)
+            assert server.call("/tokenize", {"prompt": "a"}).status == 200
+        wait_until(lambda: server.call("/tokenize", large).status == 200)
+
+
+def test_bench_counts_a_stream_that_breaks_off_as_failed(monkeypatch):
+    server = url.Server("http://127.0.0.1:1", model="mock")
+    cut = b'data: {"choices": [{"text": "a", "finish_reason": null}]}\n\n'
+    monkeypatch.setattr(server, "_open", lambda *_: io.BytesIO(cut))
+    result = server.load([Job([1], 5)])
+    assert (result.failed, result.output_tokens) == (1, 0) and "finish_reason" in str(result)
 
 
 @pytest.mark.parametrize("stream", [False, True])

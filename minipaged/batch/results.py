@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -10,7 +11,7 @@ from minipaged.batch.prompts import Line, PromptFile
 from minipaged.outputs import RequestOutput
 
 FORMAT = 1
-OPENING = b'{"format": '  # of every record
+OPENING = b'{"format": %d, "line": ' % FORMAT  # of every record
 LONGEST_RECORD = 2**28  # bytes
 
 
@@ -72,16 +73,14 @@ class ResultFile:
         while (text := self._file.readline(LONGEST_RECORD)).endswith(b"\n"):
             whole_bytes += len(text)
             keys += self._read_record(text) if text.strip() else 0
-        if not OPENING.startswith(text[: len(OPENING)]) or self._file.read(1):
+        if not _is_torn_record(text) or self._file.read(1):
             self._refuse("is not a file of results")
-        if not whole_bytes and text.endswith(b"}"):  # a whole line of JSON is not just a torn one
-            self._read_record(text, is_kept=False)
         if keys != sum(int(self._key(line), 16) for line in prompts if self.is_done[line.number]):
             self._refuse("holds results of other prompts, another model or other settings")
         self._file.truncate(whole_bytes)  # a kill may have torn the last record
         self._file.seek(whole_bytes)
 
-    def _read_record(self, text: bytes, is_kept: bool = True) -> int:
+    def _read_record(self, text: bytes) -> int:
         try:
             record = json.loads(text)
             version, number, key = record["format"], record["line"], int(record["key"], 16)
@@ -91,11 +90,19 @@ class ResultFile:
             self._refuse("was written by a later version of minipaged")
         if type(number) is not int or not 0 < number < len(self.is_done) or self.is_done[number]:
             self._refuse("holds results of other prompts")
-        self.is_done[number] = is_kept
+        self.is_done[number] = True
         return key
 
     def _refuse(self, problem: str) -> NoReturn:
         raise ValueError(f"{self.path} {problem}. It is unchanged: choose another --output.")
+
+
+def _is_torn_record(text: bytes) -> bool:
+    if not OPENING.startswith(text[: len(OPENING)]):
+        return False
+    with suppress(ValueError, RecursionError):
+        return "key" in json.loads(text)  # if it is whole, it lacks only its newline
+    return True
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

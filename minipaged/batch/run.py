@@ -1,6 +1,7 @@
 """Feeding the engine from a file, a window of lines at a time."""
 
 import sys
+from itertools import takewhile
 from typing import Any
 
 from tqdm import tqdm
@@ -19,7 +20,8 @@ def run_batch(
     """Answer the lines that have no result yet. Returns how many were bad."""
     scheduler = engine.scheduler
     scheduler.blocks.pool.enough_idle = CACHED_TOKENS // scheduler.blocks.block_size
-    to_do = (line for line in prompts if not results.is_done[line.number])
+    counted = takewhile(lambda line: line.number < len(results.is_done), prompts)  # it may grow
+    to_do = (line for line in counted if not results.is_done[line.number])
     live: dict[str, tuple[Line, Any]] = {}
     bar = tqdm(total=results.num_prompts, initial=sum(results.is_done), unit="prompt", disable=None)
     num_bad = 0

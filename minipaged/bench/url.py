@@ -1,10 +1,12 @@
 """Loading any OpenAI-compatible server with streamed completions."""
 
+import functools
 import http.client
 import json
 import random
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +18,17 @@ import numpy as np
 from minipaged.bench.workloads import Job
 
 SILENCE_SECONDS = 900  # a request that hears nothing for so long has failed
+
+
+def open_url(request: urllib.request.Request, timeout: float) -> Any:
+    """A proxy from the environment is for other machines, never for this one."""
+    is_local = urllib.parse.urlsplit(request.full_url).hostname in ("127.0.0.1", "::1", "localhost")
+    return _opener(is_local).open(request, timeout=timeout)
+
+
+@functools.cache
+def _opener(is_direct: bool) -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(urllib.request.ProxyHandler({} if is_direct else None))
 
 
 class Streamed(NamedTuple):
@@ -33,6 +46,7 @@ class LoadResult:
     failed: int
     first_failure: str | None
     output_tokens: int
+    pieces: int  # in which they came; the times between tokens are those between pieces
     tokens_asked: int  # by the requests that were answered
     seconds: float
     tokens_per_second: float
@@ -56,6 +70,8 @@ class LoadResult:
             lines.append(
                 f"It sent {self.output_tokens:,} of the {self.tokens_asked:,} tokens asked."
             )
+        if self.pieces < 0.9 * self.output_tokens:
+            lines.append(f"They came in {self.pieces:,} pieces, so some gaps span several tokens.")
         if self.first_failure:
             lines.append(f"The first failure: {self.first_failure}")
         return "\n".join(lines)
@@ -65,13 +81,17 @@ class Server:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise ValueError(f"--url must begin with http:// or https://, unlike {url!r}.")
-        self.base, self.api_key = url.rstrip("/").removesuffix("/v1") + "/v1", api_key
+        self.base, self.api_key = url.rstrip("/").removesuffix("/v1"), api_key
         try:
-            self.model = model or json.load(self._open("/models", timeout=30))["data"][0]["id"]
+            self.model = model or json.load(self._open("/v1/models", timeout=30))["data"][0]["id"]
         except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
             raise ValueError(
-                f"Cannot get a model's name from {self.base}/models: {error}"
+                f"Cannot get a model's name from {self.base}/v1/models: {error}"
             ) from None
+
+    def get(self, path: str) -> str:
+        with self._open(path) as response:
+            return response.read().decode()
 
     def load(self, jobs: list[Job], rate: float | None = None, seed: int = 0) -> LoadResult:
         return summarise(jobs, self.stream_all(jobs, rate, seed))
@@ -96,9 +116,9 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        sent, heard, text, tokens = time.perf_counter(), [], "", None
+        sent, heard, text, tokens, reason = time.perf_counter(), [], "", None, None
         try:
-            with self._open("/completions", body) as response:
+            with self._open("/v1/completions", body) as response:
                 for line in response:
                     if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                         event = json.loads(line[5:])
@@ -107,9 +127,10 @@ class Server:
                         if event["choices"]:
                             heard.append(time.perf_counter())
                             text += event["choices"][0]["text"]
+                            reason = event["choices"][0].get("finish_reason") or reason
                         tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-            if not heard:
-                raise ValueError("The reply was no stream of completions.")
+            if not reason:
+                raise ValueError("The stream ended with no finish_reason.")
         except urllib.error.HTTPError as error:
             return Streamed(error.code, sent, [], text=f"{error.code} {error.read(300)!r}")
         except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
@@ -122,7 +143,7 @@ class Server:
         request.add_header("Content-Type", "application/json")
         if self.api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-        return urllib.request.urlopen(request, timeout=timeout)
+        return open_url(request, timeout)
 
 
 def summarise(jobs: list[Job], streams: list[Streamed]) -> LoadResult:
@@ -138,6 +159,7 @@ def summarise(jobs: list[Job], streams: list[Streamed]) -> LoadResult:
         failed=len(failures),
         first_failure=failures[0] if failures else None,
         output_tokens=tokens,
+        pieces=sum(len(stream.heard) for stream in answered),
         tokens_asked=sum(job.output_length for job, stream in pairs if stream.status == 200),
         seconds=seconds,
         tokens_per_second=tokens / seconds,

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import random
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -125,8 +126,10 @@ def _load_server(
         raise ValueError(f"{url} did not answer a first request: {warm_up.text}")
     report: dict[str, list[Any]] = {name: [] for name in workloads}
     for name, workload in workloads.items():
-        for repeat in range(repeats):  # with new prompts each time, as its cache cannot be cleared
-            result = server.load(workload.jobs(vocab_size, seed, variant=repeat), rate, seed)
+        for _ in range(repeats):  # never the same ids twice, as its cache cannot be cleared
+            result = server.load(
+                workload.jobs(vocab_size, seed, random.getrandbits(64)), rate, seed
+            )
             print(printable(f"{name}: {result}\n"))
             report[name].append(dataclasses.asdict(result))
     if json_path:

@@ -64,7 +64,8 @@ def serve(
             intake = Intake(llm.validator, served_model_name or [model], template)
             if template:  # a broken one should stop the server, not every client
                 intake.tokenize(b'{"messages": [{"role": "user", "content": "Hi"}]}')
-            server.serve_until_stopped(make_app(llm, intake, api_key), listener, shutdown_timeout)
+            app = make_app(llm, intake, api_key)
+            server.serve_until_stopped(app, listener, shutdown_timeout, give_up=llm.close)
         finally:
             llm.close()
 

@@ -8,6 +8,7 @@ from minipaged.learn.exercises import check
 from minipaged.learn.ladder import climb_ladder
 from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
 from minipaged.learn.run import Run, check_parity, run_engine
+from minipaged.learn.serving import local_server
 
 __all__ = [
     "Attention",
@@ -24,6 +25,7 @@ __all__ = [
     "engine_with",
     "lesson",
     "load",
+    "local_server",
     "model_name",
     "pictures",
     "run_engine",

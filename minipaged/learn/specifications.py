@@ -126,6 +126,10 @@ def _buddy(slots: int) -> int:
     return min(2**power for power in range(13) if 2**power >= slots)
 
 
+def _deal(count: int, ranks: int) -> list[int]:
+    return [len(range(rank, count, ranks)) for rank in range(ranks)]
+
+
 EXERCISES = {
     "tokens_fed": Exercise(
         1,
@@ -318,6 +322,32 @@ EXERCISES = {
                     _buddy(reserved := min(prompt + guess, context)) - prompt - answer,
                     _buddy(reserved) - reserved,
                 )
+            ),
+        },
+    ),
+    "replicas_needed": Exercise(
+        8,
+        lambda rng: (rng.randint(50, 9999), 10, 10 * rng.randint(5, 90), rng.randint(5, 90)),
+        lambda users, speed, total, fit: _blocks_for(users, min(total // speed, fit)),
+        {
+            "Memory is a ceiling too: a replica serves the lower of the two.": (
+                lambda users, speed, total, fit: _blocks_for(users, total // speed)
+            ),
+            "The users who are left over need a replica too: round up.": (
+                lambda users, speed, total, fit: users // min(total // speed, fit)
+            ),
+        },
+    ),
+    "heads_per_rank": Exercise(
+        8,
+        lambda rng: ((kv := rng.randint(3, 9)) * rng.randint(1, 4), kv, rng.randint(2, 3)),
+        lambda heads, kv, ranks: [n * heads // kv for n in _deal(kv, ranks)],
+        {
+            "Query heads that share a KV head must stay together.": (
+                lambda heads, kv, ranks: _deal(heads, ranks)
+            ),
+            "The KV heads that are left over need a rank too.": (
+                lambda heads, kv, ranks: [kv // ranks * (heads // kv)] * ranks
             ),
         },
     ),

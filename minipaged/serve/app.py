@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -16,26 +15,18 @@ from minipaged.serve.answers import Answers
 from minipaged.serve.async_llm import AsyncLLM
 from minipaged.serve.engine_thread import EngineStoppedError
 from minipaged.serve.errors import ApiError
-from minipaged.serve.guards import RequireKey, read_body
+from minipaged.serve.guards import BodyReader, RequireKey
 from minipaged.serve.intake import Intake
 from minipaged.serve.live import PoolView, live_page
 from minipaged.serve.metrics import Metrics
 from minipaged.serve.reply import Reply
-
-T = TypeVar("T")
-LARGE_BODY = 32 * 1024
 
 
 def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its generated docs would load scripts from the network
     metrics = Metrics(llm, intake.names[0])
     page, pool_view, started = live_page(), PoolView(llm.thread.engine.scheduler), int(time.time())
-    # Bodies are read off the loop, and large ones in a lane of their own where they delay no other.
-    lanes = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
-
-    async def take_in(request: Request, read: Callable[[bytes], T]) -> T:
-        body = await read_body(request)
-        return await asyncio.wrap_future(lanes[len(body) > LARGE_BODY].submit(read, body))
+    take_in = BodyReader().read
 
     async def answer(request: Request, read: Callable[[bytes], Any]) -> Response:
         asked, requests = await take_in(request, read)

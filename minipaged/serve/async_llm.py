@@ -30,6 +30,7 @@ class AsyncLLM:
         self.thread = EngineThread(lambda: build_engine(model, config), max_num_queued_reqs)
         self.validator = self.thread.engine.validator
         self._live: dict[str, Subscription] = {}
+        self._tokenising: dict[object, str] = {}  # the ids of calls that are not yet queued
         weakref.finalize(self, self.thread.close)  # also at exit, so that no step is cut short
 
     async def generate(
@@ -41,14 +42,21 @@ class AsyncLLM:
         """Yield the whole output so far as it grows. Cancelling or closing aborts the request."""
         request_id = uuid.uuid4().hex if request_id is None else request_id
         # Tokenising a long prompt would stall the loop, so even that is done elsewhere.
-        make = self.validator.make_request
-        request = await asyncio.to_thread(make, request_id, prompt, sampling_params)
+        make, call = self.validator.make_request, object()
+        self._tokenising[call] = request_id
+        try:
+            request = await asyncio.to_thread(make, request_id, prompt, sampling_params)
+        finally:
+            was_aborted = self._tokenising.pop(call, None) is None
         with self.subscribe([request]) as outputs, self._aborting_with_the_task(outputs):
+            if was_aborted:
+                self.thread.abort(outputs)
             async for output in outputs:
                 yield output
 
     async def abort(self, request_id: str) -> None:
         """Its `generate` ends with finish_reason "abort". An unknown id is ignored."""
+        self._tokenising = {k: name for k, name in self._tokenising.items() if name != request_id}
         if subscription := self._live.get(request_id):
             self.thread.abort(subscription)
             with suppress(EngineStoppedError):

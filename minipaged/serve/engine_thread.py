@@ -38,10 +38,9 @@ class EngineThread:
 
     def submit(self, subscription: Subscription) -> None:
         """Queue its requests, or raise and queue none."""
-        lengths = [len(request.prompt_token_ids) for request in subscription.requests.values()]
         with self._changed:
             self.require_running()
-            self.room.admit(lengths)
+            self.room.admit(list(subscription.requests.values()))
             self._order(lambda: self._enqueue(subscription))
 
     def abort(self, subscription: Subscription) -> None:
@@ -107,7 +106,7 @@ class EngineThread:
         return False
 
     def _measure(self) -> None:
-        self.room = Room(self.engine.scheduler, self._max_queued)
+        self.room = Room(self.engine, self._max_queued)
         self.stats = self.engine.stats()
 
     def _enqueue(self, subscription: Subscription) -> None:

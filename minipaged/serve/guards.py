@@ -2,14 +2,19 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minipaged.serve import limits
+from minipaged.serve.admission import QueueFullError
 from minipaged.serve.errors import ApiError
 
+T = TypeVar("T")
 OPEN_PATHS = ("/", "/health")  # neither tells anything about the model or its users
 
 
@@ -28,17 +33,34 @@ class RequireKey:
         await app(scope, receive, send)
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {limits.BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limits.BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The body did not arrive in {limits.BODY_SECONDS} seconds.") from None
-    return bytes(body)
+class BodyReader:
+    """Parses off the loop. Large bodies have a lane of their own, where they delay no others."""
+
+    def __init__(self) -> None:
+        self._lanes = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
+        self._unread_bytes = 0
+
+    async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        body = bytearray()
+        try:
+            await self._receive(request, body)
+            lane = self._lanes[len(body) > limits.LARGE_BODY]
+            return await asyncio.wrap_future(lane.submit(lambda: parse(bytes(body))))
+        finally:
+            self._unread_bytes -= len(body)
+
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        too_large = ApiError(413, f"The body is larger than {limits.BODY_BYTES:,} bytes.")
+        if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+            raise too_large
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                async for piece in request.stream():
+                    body += piece
+                    self._unread_bytes += len(piece)
+                    if len(body) > limits.BODY_BYTES:
+                        raise too_large
+                    if len(body) > limits.LARGE_BODY and self._unread_bytes > limits.UNREAD_BYTES:
+                        raise QueueFullError("Too many large requests at once. Try again soon.")
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"The body took over {limits.BODY_SECONDS} seconds.") from None

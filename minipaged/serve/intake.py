@@ -38,7 +38,7 @@ class Intake:
             logprobs=asked.logprobs,
             prompt_logprobs=asked.logprobs if asked.echo else None,
         )
-        return asked, self._requests(self._prompts(asked.prompt), params)
+        return asked, self._requests(self._prompts(asked.prompt), params, asked.echo)
 
     def chat(self, body: bytes) -> tuple[protocol.Chat, list[Request]]:
         asked = protocol.Chat.parse(body)
@@ -49,6 +49,8 @@ class Intake:
         limit = asked.max_tokens
         if limit is None and self.validator.default_params.max_tokens == SamplingParams.max_tokens:
             limit = self.validator.max_model_len  # 16 is the default of completions alone
+            if asked.logprobs:
+                limit = min(limit, limits.LOGPROBS // (asked.n or 1) // (1 + asked.top_logprobs))
         logprobs = asked.top_logprobs if asked.logprobs else None
         params = self._params(asked, max_tokens=limit, logprobs=logprobs)
         return asked, self._requests([self._chat_prompt(asked)], params)
@@ -86,6 +88,8 @@ class Intake:
         if not all(key.isdecimal() and len(key) < 20 for key in asked.logit_bias):
             raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias")
         given["logit_bias"] = {int(key): bias for key, bias in asked.logit_bias.items()}
+        if asked.top_p == 0:  # OpenAI reads it as the best token alone
+            given |= {"top_p": 1.0, "top_k": 1}
         given["stop"] = [stop for stop in asked.stop or () if stop]
         return dataclasses.replace(self.validator.default_params, **given)
 
@@ -124,13 +128,18 @@ class Intake:
             problem = f"{characters:,} characters are too many for a context of {context:,} tokens."
             raise ApiError(400, problem, param, "context_length_exceeded")
 
-    def _requests(self, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
+    def _requests(
+        self, prompts: list[Prompt], params: SamplingParams, is_echoed: bool = False
+    ) -> list[Request]:
         checks.integer("n times the number of prompts", params.n * len(prompts), 1, limits.ANSWERS)
         requests = [self.validator.make_request(uuid.uuid4().hex, p, params) for p in prompts]
-        if params.logprobs is not None:
-            is_echoed = params.prompt_logprobs is not None
-            tokens = sum(r.max_length - len(r.prompt_token_ids) * (not is_echoed) for r in requests)
-            if (count := tokens * params.n * (1 + params.logprobs)) > limits.LOGPROBS:
-                problem = f"That could be {count:,} logprobs, and {limits.LOGPROBS:,} are allowed."
-                raise ApiError(400, f"{problem} Lower max_tokens, n or logprobs.", "logprobs")
+        if is_echoed or params.logprobs is not None:
+            echoed = sum(len(request.prompt_token_ids) for request in requests) * is_echoed
+            new = sum(request.max_length - len(request.prompt_token_ids) for request in requests)
+            tokens = echoed + new * (params.logprobs is not None)
+            if (count := tokens * params.n * (1 + (params.logprobs or 0))) > limits.LOGPROBS:
+                raise ValueError(
+                    f"That could be {count:,} logprobs or echoed tokens, and {limits.LOGPROBS:,} "
+                    "are allowed. Lower max_tokens, n or logprobs."
+                )
         return requests

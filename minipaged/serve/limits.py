@@ -1,6 +1,8 @@
 """The most that one HTTP request may ask. Each lies above real use; docs/serving.md lists them."""
 
 BODY_BYTES = 4 * 2**20
+UNREAD_BYTES = 32 * 2**20  # of all large bodies that are arriving or being parsed
+LARGE_BODY = 32 * 2**10
 BODY_SECONDS = 60
 PROMPTS = 256
 MESSAGES = 4096
@@ -11,4 +13,4 @@ STOP_STRINGS = 64
 STOP_LENGTH = 1024
 LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 TOP_LOGPROBS = 20
-LOGPROBS = 1_000_000  # in one reply
+LOGPROBS = 1_000_000  # in one reply; also the most tokens echoed

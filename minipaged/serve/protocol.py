@@ -34,6 +34,12 @@ ASKING_NOTHING: dict[str, list[Any]] = {
     "store": [False],
     "suffix": [""],
     "best_of": [1],
+    # Defaults that vllm-router adds on the way.
+    "no_stop_trim": [False],
+    "return_hidden_states": [False],
+    "separate_reasoning": [True, False],
+    "include_reasoning": [True, False],
+    "stream_reasoning": [True, False],
 }
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]

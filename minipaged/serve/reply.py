@@ -69,8 +69,9 @@ class Reply(Response):
         return _events(self.answers.chunks(result))
 
     async def _format(self, make: Callable[[], Any], is_large: bool) -> Any:
-        """Logprobs by the thousand would keep the loop from everybody else's tokens."""
-        is_slow = is_large and self.requests[0].params.logprobs is not None
+        """Logprobs and echoes would keep the loop from everybody else's tokens."""
+        is_echoed = getattr(self.answers.asked, "echo", False)
+        is_slow = is_large and (is_echoed or self.requests[0].params.logprobs is not None)
         return await asyncio.to_thread(make) if is_slow else make()
 
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 logger = logging.getLogger("minipaged")
 
+FAREWELL_SECONDS = 10
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection
 
 
@@ -42,13 +43,24 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def serve_until_stopped(app: ASGIApp, listener: socket.socket, shutdown_timeout: int) -> None:
+def serve_until_stopped(
+    app: ASGIApp, listener: socket.socket, shutdown_timeout: int, give_up: Callable[[], None]
+) -> None:
     """On SIGTERM or Ctrl-C, take no new connection and let the answers in progress finish."""
+
+    def give_up_in_time() -> None:
+        while not server.should_exit:
+            time.sleep(0.1)
+        time.sleep(shutdown_timeout)
+        give_up()  # so that the clients who are left get an error, rather than a cut connection
+
+    server = _make_server(app, shutdown_timeout + FAREWELL_SECONDS)
+    threading.Thread(target=give_up_in_time, daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # uvicorn raises it again once it has drained
     listener.listen()
     logger.info(f"Serving on {url_of(listener)}")
-    _make_server(app, shutdown_timeout).run([listener])
+    server.run([listener])
 
 
 @contextmanager
