@@ -8,17 +8,21 @@ from typer.testing import CliRunner
 from harness import generate, greedy, harsh_llm, run_python
 from minipaged import parity
 from minipaged.bench import measure
+from minipaged.bench.limit import least_seconds
 from minipaged.bench.systems import Setup
 from minipaged.bench.workloads import WORKLOADS, Job
 from minipaged.cli import app
 from minipaged.cli.console import printable
+from minipaged.models.base import ModelShape
+from minipaged_kernels.cpu.ceilings import Ceilings
+from servers import server_process
 
 
 def invoke(*arguments, stdin=None):
     return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["verify"], ["bench"], ["demo"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["serve"], ["plan"], ["bench"], ["lessons"]])
 def test_help_imports_nothing_heavy(command):
     run = run_python("-X", "importtime", "-m", "minipaged", *command, "--help")
     assert run.returncode == 0 and "Usage" in run.stdout
@@ -117,6 +121,43 @@ def test_bench_against_every_peer(tiny_folder, tmp_path):
         assert row["system"] in result.stdout
         assert row["equal_to_hf"] == row["requests"] == 32
         assert row["tokens_per_second"] == row["output_tokens"] / row["seconds"][0]
+
+
+def test_lessons_are_copied_out_and_edits_are_kept(tmp_path):
+    folder = tmp_path / "new" / "course"
+    invoke("lessons", folder)
+    assert len(list(folder.glob("*.ipynb"))) == 8 and not (folder / "solutions").exists()
+    edited = folder / "03_block_tables.ipynb"
+    edited.write_text("mine")
+    assert invoke("lessons", folder, "--solutions").stdout.count("kept yours") == 1
+    assert edited.read_text() == "mine" and len(list(folder.glob("solutions/*.py"))) == 8
+
+
+def test_the_limit_is_set_by_memory_for_one_request_and_by_arithmetic_for_many():
+    shape, ceilings = ModelShape(1, 1, 1, 1, 1, 1), Ceilings(2e9, 1e8)
+    one = least_seconds([Job([1] * 5, 11)], shape, 10**9, 2, ceilings)
+    assert one == pytest.approx(5 * 1 + 10 * 20)
+    many = least_seconds([Job([1, 1, 1, 1, n], 11) for n in range(50)], shape, 10**9, 2, ceilings)
+    assert many == pytest.approx(4 + 50 + 10 * 50)
+
+
+@pytest.mark.slow
+def test_bench_with_a_server_as_a_peer_and_its_plot(tiny_folder, tmp_path):
+    path, sizes = tmp_path / "results.json", ["--workload", "mixed", "--requests", 3]
+    with server_process(tiny_folder) as server:
+        peers = ["--peer", f"served={server.url}", "--peer", "hf", "--peer", "top-p"]
+        result = invoke("bench", "-m", tiny_folder, *sizes, *peers, "--json", path)
+    rows = json.loads(path.read_text())["workloads"]["mixed"]
+    equal = {row["system"]: row["equal_to_hf"] for row in rows}
+    assert equal == {"minipaged": 3, "served": 3, "hf": 3, "top-p": None}
+    assert "the limit is" in result.stdout
+    assert run_python("-m", "minipaged.bench.plot", tmp_path / "plot.png", path).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_chatting_benchmark_at_toy_size(tiny_folder):
+    run = run_python("-m", "minipaged.bench.chatting", tiny_folder, "--thinking", 0)
+    assert "Between tokens" in run.stdout and "times the checkpoint" in run.stdout, run.stderr
 
 
 def test_bench_counts_the_tokens_that_come_back(tiny_folder):

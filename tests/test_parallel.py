@@ -30,6 +30,8 @@ from minipaged_kernels.reference import ReferenceBackend
 from servers import wait_until
 from tiny import random_ids, tiny_model
 
+pytestmark = pytest.mark.posix
+
 PROMPTS = [random_ids(length, seed=length) for length in (9, 14, 3)]
 
 
@@ -147,7 +149,7 @@ def assert_prints_hugging_faces_tokens(process, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [None, signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("ending", [None, "SIGKILL", "SIGINT"])
 def test_no_worker_outlives_a_script(tiny_folder, ending):
     script = "import signal; signal.signal(2, signal.default_int_handler)" + SCRIPT
     with ExitStack() as stack:
@@ -155,7 +157,7 @@ def test_no_worker_outlives_a_script(tiny_folder, ending):
         (worker,) = wait_until(lambda: workers(process.pid))
         assert_prints_hugging_faces_tokens(process, tiny_folder)
         if ending:
-            process.send_signal(ending)
+            process.send_signal(getattr(signal, ending))
         _, errors = process.communicate(timeout=60)  # the worker holds these pipes too
         assert ending or (process.returncode, "error" in errors.lower()) == (0, False)
         wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

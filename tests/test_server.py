@@ -1,14 +1,16 @@
 """A real server process, driven by the official client."""
 
 import json
+import re
 import signal
 import socket
 
 import pytest
 import torch
 
-from harness import generate, greedy, harsh_llm, run_python
+from harness import ROOT, generate, greedy, harsh_llm, run_python
 from minipaged import SamplingParams
+from minipaged.config import DEFAULT_MODEL
 from minipaged.parity import load_reference, reference_greedy
 from servers import Endpoint, server_process, wait_until
 
@@ -302,6 +304,7 @@ def test_a_bad_start_fails_before_any_model_loads(server, flags, problem):
     assert run.returncode == 2 and problem in run.stderr
 
 
+@pytest.mark.posix
 def test_own_defaults_own_template_and_a_drain_on_sigterm(tiny_folder, tmp_path, llm):
     for path in tiny_folder.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
@@ -321,6 +324,7 @@ def test_own_defaults_own_template_and_a_drain_on_sigterm(tiny_folder, tmp_path,
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.posix
 def test_past_the_shutdown_timeout_clients_get_an_error(tiny_folder):
     with server_process(tiny_folder, "--shutdown-timeout", 0, "--max-num-seqs", 1) as server:
         waiting = server.send_only({"prompt": "a", "n": 128, "max_tokens": 2000})
@@ -328,3 +332,13 @@ def test_past_the_shutdown_timeout_clients_get_an_error(tiny_folder):
         server.process.send_signal(signal.SIGTERM)
         assert waiting.getresponse().status == 503
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.hub
+def test_the_example_in_the_docs_runs():
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.S
+    )
+    with server_process(DEFAULT_MODEL, "--served-model-name", DEFAULT_MODEL) as server:
+        run = run_python("-c", example.replace("http://127.0.0.1:8000", server.url))
+    assert "Tokyo" in run.stdout, run.stderr

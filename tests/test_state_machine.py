@@ -57,7 +57,7 @@ def alone(prompt, *choices):
 def assert_balanced(pool, tables):
     holders = Counter(block for table in tables for block in table)
     assert all(pool.reference_count(b) == holders[b] for b in range(pool.num_blocks))
-    untouched = range(pool._first_untouched, pool.num_blocks)
+    untouched = range(pool.num_touched, pool.num_blocks)
     assert sorted([*holders, *pool._empty, *pool._idle, *untouched]) == [*range(pool.num_blocks)]
 
 

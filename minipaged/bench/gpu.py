@@ -15,6 +15,7 @@ from rich.table import Table
 
 from minipaged.bench.attention import AttentionResult, copy_bandwidth, measure_attention
 from minipaged.bench.report import environment, throughput_table
+from minipaged.bench.shapes import SHAPES, decoder
 from minipaged.bench.workloads import Workload, uniform
 from minipaged.config import EngineConfig
 from minipaged.devices import FallbackWarning, choose_backend, choose_device, choose_dtype
@@ -29,36 +30,8 @@ class Plan(NamedTuple):
     options: dict[str, Any]
 
 
-def decoder(
-    family: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any
-) -> dict[str, Any]:
-    return {
-        "model_type": family,
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "max_position_embeddings": 8192,
-        **more,
-    }
-
-
 FULL = Plan(
-    models={
-        "Qwen3-0.6B": decoder(
-            "qwen3",
-            28,
-            1024,
-            3072,
-            16,
-            8,
-            head_dim=128,
-            vocab_size=151936,
-            tie_word_embeddings=True,
-        ),
-        "Llama-3-8B": decoder("llama", 32, 4096, 14336, 32, 8, vocab_size=128256),
-    },
+    models={name: SHAPES[name] for name in ("Qwen3-0.6B", "Llama-3-8B")},
     attention_cases=[(256, 1, 1024), (64, 1, 1024), (8, 1, 8192), (1, 1, 8192), (8, 1024, 1024)],
     copy_bytes=2**30,
     workload=Workload(256, uniform(100, 1024), uniform(100, 1024)),
@@ -108,7 +81,7 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             setup = Setup(folder, plan.options, random_weights=True, time_limit=peer_seconds)
-            throughput = compare(systems, setup, jobs, repeats=1)
+            throughput = compare(systems, setup, [jobs])
         console.print(throughput_table(name, throughput))
         report["models"][name] = {
             "attention": [dataclasses.asdict(result) for result in attention],

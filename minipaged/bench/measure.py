@@ -13,16 +13,22 @@ from typing import NamedTuple
 
 import transformers
 
+from minipaged.bench import outside
 from minipaged.bench.report import Result
 from minipaged.bench.systems import SYSTEMS, Setup
 from minipaged.bench.workloads import Job
 from minipaged.devices import FallbackWarning
+from minipaged.source import Source
+from minipaged.text.detokenizer import BROKEN, decode
+from minipaged.text.tokenizer import load_tokenizer
 from minipaged_kernels.machine import peak_memory
+
+REFERENCE = "hf"
 
 
 class Run(NamedTuple):
     seconds: float
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None
     outputs: list[list[int]]
 
     @property
@@ -30,18 +36,26 @@ class Run(NamedTuple):
         return sum(map(len, self.outputs))
 
 
-def compare(systems: list[str], setup: Setup, jobs: list[Job], repeats: int) -> list[Result]:
+def compare(systems: list[str], setup: Setup, rounds: list[list[Job]]) -> list[Result]:
+    """A system is a name, or NAME=URL. Rounds differ in their ids, as a server keeps its cache."""
     runs: dict[str, list[Run]] = {system: [] for system in systems}
-    for _ in range(repeats):
+    for jobs in rounds:
         for system in systems:  # alternating, so that a noisy minute does not hit one alone
-            print(f"Running {system}...", file=sys.stderr, flush=True)
-            runs[system].append(_run_apart(system, setup, jobs))
-    reference = runs["hf"][0].outputs if "hf" in runs else None
-    return [_summarise(system, runs[system], jobs, reference) for system in systems]
+            if system != REFERENCE or not runs[system] or len(systems) == 2:  # it is very slow
+                print(f"Running {system}...", file=sys.stderr, flush=True)
+                runs[system].append(_run_apart(system, setup, jobs))
+    reference = runs[REFERENCE][0].outputs if REFERENCE in runs else None
+    return [_summarise(system, runs[system], setup, rounds[0], reference) for system in systems]
 
 
 def run_once(system: str, setup: Setup, jobs: list[Job]) -> Run:
-    with SYSTEMS[system](setup, jobs) as generate:
+    if is_ours := system in SYSTEMS:
+        opened = SYSTEMS[system](setup, jobs)
+    elif system == "openvino":
+        opened = outside.openvino(setup, jobs)
+    else:
+        opened = outside.server(system.partition("=")[2])
+    with opened as generate:
         generate([Job(list(range(8)), 4)], math.inf)  # warm up
         start = time.perf_counter()
         outputs = generate(jobs, start + setup.time_limit)
@@ -50,7 +64,7 @@ def run_once(system: str, setup: Setup, jobs: list[Job]) -> Run:
     for job, output in zip(jobs, outputs, strict=True):
         if len(output) != job.output_length and seconds < setup.time_limit:
             raise ValueError(f"{system} returned {len(output)} of {job.output_length} tokens.")
-    return Run(seconds, peak_memory(), outputs)
+    return Run(seconds, peak_memory() if is_ours else None, outputs)
 
 
 def _run_apart(system: str, setup: Setup, jobs: list[Job]) -> Run:
@@ -71,20 +85,29 @@ def _prepare_process() -> None:
 
 
 def _summarise(
-    system: str, runs: list[Run], jobs: list[Job], reference: list[list[int]] | None
+    system: str, runs: list[Run], setup: Setup, jobs: list[Job], reference: list[list[int]] | None
 ) -> Result:
     output_tokens = min(run.output_tokens for run in runs)
-    equal = None
-    if reference is not None:
-        equal = min(sum(map(list.__eq__, run.outputs, reference)) for run in runs)
+    is_greedy = system != "top-p"
+    equal = _count_equal(runs[0].outputs, reference, setup) if reference and is_greedy else None
     return Result(
-        system=system,
+        system=system.partition("=")[0],
         requests=len(jobs),
         prompt_tokens=sum(len(job.prompt) for job in jobs),
         output_tokens=output_tokens,
         cut_short=output_tokens < sum(job.output_length for job in jobs),
         seconds=[run.seconds for run in runs],
         tokens_per_second=statistics.median(run.output_tokens / run.seconds for run in runs),
-        peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
+        peak_memory_bytes=max(run.peak_memory_bytes or 0 for run in runs) or None,
         equal_to_hf=equal,
     )
+
+
+def _count_equal(outputs: list[list[int]], reference: list[list[int]], setup: Setup) -> int:
+    if not isinstance(outputs[0], outside.Spoken):
+        return sum(map(list.__eq__, outputs, reference))
+    # A server gives only text, and servers differ in what they make of half a character.
+    tokenizer = load_tokenizer(Source(setup.model, setup.options.get("revision"), False))
+    ours = [getattr(output, "text", "").replace(BROKEN, "") for output in outputs]
+    theirs = [decode(tokenizer, ids, True).replace(BROKEN, "") for ids in reference]
+    return sum(map(str.__eq__, ours, theirs))

@@ -21,7 +21,7 @@ class Result:
     cut_short: bool
     seconds: list[float]  # of each repeat
     tokens_per_second: float  # the median
-    peak_memory_bytes: int  # of the process, not of a GPU
+    peak_memory_bytes: int | None  # of the process, not of a GPU
     equal_to_hf: int | None  # requests with the tokens of HF one at a time, if that ran
 
 
@@ -48,8 +48,8 @@ def throughput_table(name: str, results: list[Result]) -> Table:
         table.add_row(
             result.system + " *" * result.cut_short,
             f"{rate:,.1f}",
-            f"{ours.tokens_per_second / rate:.1f}x" if rate and result is not ours else "",
-            f"{result.peak_memory_bytes / 1e9:.2f} GB",
+            f"{ours.tokens_per_second / rate:.2f}x" if rate and result is not ours else "",
+            f"{result.peak_memory_bytes / 1e9:.2f} GB" if result.peak_memory_bytes else "",
             "" if result.equal_to_hf is None else f"{result.equal_to_hf} of {result.requests}",
         )
     return table

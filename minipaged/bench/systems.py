@@ -4,8 +4,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,13 +32,14 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)  # of LLM; peers follow device and dtype
     random_weights: bool = False  # then the model is a folder with a config alone
     time_limit: float = math.inf  # seconds, for the Hugging Face peers
+    openvino: dict[str, str] = field(default_factory=dict)  # its "python", "model" and "settings"
 
 
 @contextmanager
-def minipaged(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
+def minipaged(setup: Setup, jobs: list[Job], **sampling: Any) -> Iterator[Generate]:
     def generate(jobs: list[Job], deadline: float) -> list[list[int]]:
         llm.reset_prefix_cache()
-        return _generate_like_vllm(llm, SamplingParams, jobs)
+        return _generate_like_vllm(llm, SamplingParams, jobs, **sampling)
 
     model = _load_peer(setup) if setup.random_weights else setup.model
     with LLM(model, **setup.options, skip_tokenizer_init=True) as llm:
@@ -108,8 +110,9 @@ def hf_continuous(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
         yield generate
 
 
-SYSTEMS = {
+SYSTEMS: dict[str, Callable[[Setup, list[Job]], AbstractContextManager[Generate]]] = {
     "minipaged": minipaged,
+    "top-p": partial(minipaged, temperature=1, top_p=0.9, seed=0),  # ourselves, sampling
     "hf": hf,
     "hf-padded": hf_padded,
     "hf-continuous": hf_continuous,
@@ -132,9 +135,12 @@ def _load_peer(setup: Setup) -> Any:
     return peer
 
 
-def _generate_like_vllm(llm: Any, make_params: Any, jobs: list[Job]) -> list[list[int]]:
+def _generate_like_vllm(
+    llm: Any, make_params: Any, jobs: list[Job], **sampling: Any
+) -> list[list[int]]:
+    sampling = {"temperature": 0, "ignore_eos": True} | sampling
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-    params = [make_params(temperature=0, max_tokens=length, ignore_eos=True) for _, length in jobs]
+    params = [make_params(max_tokens=length, **sampling) for _, length in jobs]
     return [list(out.outputs[0].token_ids) for out in llm.generate(prompts, params, use_tqdm=False)]
 
 

@@ -23,6 +23,7 @@ for command in (
     verify.verify,
     plan.plan,
     bench.bench,
+    course.lessons,
     course.ladder,
     course.check,
 ):

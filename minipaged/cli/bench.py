@@ -17,7 +17,13 @@ from minipaged.cli.console import printable
 from minipaged.cli.options import ENGINE, Flags, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
-PEERS = ["hf", "hf-padded", "hf-continuous"]
+HF_PEERS = ["hf", "hf-padded", "hf-continuous"]
+PEERS = [*HF_PEERS, "openvino", "top-p"]
+OPENVINO: Flags = {
+    "openvino_python": (str, "The Python of an environment with openvino-genai."),
+    "openvino_model": (str, "The model's folder, exported by optimum-cli."),
+    "openvino_settings": (str, "JSON: fields of its SchedulerConfig, and PROPERTIES."),
+}
 SERVER: Flags = {
     "url": (str, "An OpenAI-compatible server to load, such as http://127.0.0.1:8000."),
     "request_rate": (float, "Requests a second, arriving at random. Default: all at once."),
@@ -27,6 +33,7 @@ SERVER: Flags = {
 ANY_VOCABULARY = 256
 
 
+@flag_group("openvino", OPENVINO)
 @flag_group("server", SERVER)
 @flag_group("engine", {name: flag for name, flag in ENGINE.items() if name != "tokenizer"})
 def bench(
@@ -38,10 +45,11 @@ def bench(
         typer.Option(help=f"{', '.join(WORKLOADS)}. May be repeated. Default: all."),
     ] = None,
     against: Annotated[
-        bool, typer.Option("--against", help="Also run every peer. They are slow.")
+        bool, typer.Option("--against", help="Also run the three HF peers. They are slow.")
     ] = False,
     peer: Annotated[
-        list[str] | None, typer.Option(help=f"Run this peer: {', '.join(PEERS)}. May be repeated.")
+        list[str] | None,
+        typer.Option(help=f"{', '.join(PEERS)}, or a server as NAME=URL. May be repeated."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each; the median counts.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses the prompts and lengths.")] = 0,
@@ -53,13 +61,17 @@ def bench(
     ] = None,
     *,
     server: dict[str, Any],
+    openvino: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Measure output tokens per second and peak memory, or load a server with --url."""
     for name in workload or ():
         checks.one_of("--workload", name, WORKLOADS)
     for name in peer or ():
-        checks.one_of("--peer", name, PEERS)
+        if "=" not in name:
+            checks.one_of("--peer", name, PEERS)
+    if "openvino" in (peer or ()) and not openvino.keys() >= {"openvino_python", "openvino_model"}:
+        raise ValueError("--peer openvino needs --openvino-python and --openvino-model.")
     if json_path:
         json_path.open("a").close()  # find out now, not after an hour, that it cannot be written
     workloads = {
@@ -71,12 +83,13 @@ def bench(
             raise ValueError("Give --url with the server flags, and without peers or engine flags.")
         return _load_server(workloads, model, repeats, seed, json_path, **server)
     model, config = model or DEFAULT_MODEL, EngineConfig(**engine)
-    systems = ["minipaged", *dict.fromkeys(peer or (PEERS if against else []))]
+    systems = ["minipaged", *dict.fromkeys([*HF_PEERS * against, *(peer or ())])]
 
     from minipaged.devices import choose_device
 
-    choose_device(config)  # before Transformers is imported
+    device = choose_device(config)  # before Transformers is imported
     from minipaged.assembly import choose_max_model_len
+    from minipaged.bench.limit import describe_limit, speed_limit
     from minipaged.bench.measure import compare
     from minipaged.bench.report import environment, throughput_table
     from minipaged.bench.systems import Setup
@@ -86,7 +99,11 @@ def bench(
         model, config.revision, config.trust_remote_code, config.model_impl
     )
     context = choose_max_model_len(config, pretrained)
-    report = {"model": model, "options": engine, "seed": seed, **environment(), "workloads": {}}
+    setup = Setup(
+        model, engine, openvino={k.removeprefix("openvino_"): v for k, v in openvino.items()}
+    )
+    report = {"model": model, "options": engine, "seed": seed, **environment()}
+    report |= {"workloads": {}, "limits": {}}
     for name, each in workloads.items():
         jobs = each.jobs(pretrained.config.vocab_size, seed)
         if (longest := max(len(job.prompt) + job.output_length for job in jobs)) > context:
@@ -95,8 +112,12 @@ def bench(
                 raise ValueError(problem)
             print(f"Skipped: {problem}")
             continue
-        results = compare(systems, Setup(model, engine), jobs, repeats)
+        rounds = [each.jobs(pretrained.config.vocab_size, seed, n) for n in range(repeats)]
+        results = compare(systems, setup, rounds)
         Console().print(throughput_table(name, results))
+        if device.type == "cpu":
+            limit = report["limits"][name] = speed_limit(pretrained.config, jobs)
+            print(describe_limit(limit, results[0].tokens_per_second))
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]
         if json_path:  # after each workload, so that an interruption loses little
             json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

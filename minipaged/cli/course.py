@@ -1,4 +1,4 @@
-"""`minipaged ladder` and `minipaged check`."""
+"""`minipaged lessons`, `ladder` and `check`."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,17 @@ import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import Model
+from minipaged.lesson_files import copy_lessons
+
+
+def lessons(
+    folder: Annotated[Path, typer.Argument(help="Where the notebooks go.")],
+    solutions: Annotated[bool, typer.Option("--solutions", help="Copy the answers too.")] = False,
+) -> None:
+    """Copy the course's notebooks out. Files that are already there are left alone."""
+    for path, outcome in copy_lessons(folder, solutions):
+        print(printable(f"{outcome:<12}{path}"))
+    print(f"Open them with: jupyter lab {folder}")
 
 
 def ladder(

@@ -11,12 +11,8 @@ from types import ModuleType
 import torch
 
 from minipaged.learn.display import in_notebook
+from minipaged.lesson_files import LESSONS
 from minipaged_kernels.gpu import has_triton, use_interpreter
-
-_PACKAGE = Path(__file__).parent.parent
-LESSONS = _PACKAGE.parent / "lessons"  # in a checkout
-if not (_PACKAGE.parent / "pyproject.toml").is_file():
-    LESSONS = _PACKAGE / "lessons"
 
 _CELL = re.compile(r"^# %%(?P<header>.*)\n(?P<code>(?:(?!# %%).*\n)*)", re.MULTILINE)
 

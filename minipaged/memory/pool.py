@@ -18,7 +18,7 @@ class BlockPool:
         self.enough_idle = num_blocks  # with so many, evicting is better than touching more memory
         self._references: dict[int, int] = {}
         self._empty: list[int] = []
-        self._first_untouched = 0
+        self.num_touched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
@@ -36,9 +36,9 @@ class BlockPool:
         """Take the free block that costs least to lose."""
         if self._empty:
             block = self._empty.pop()
-        elif self._first_untouched < self.num_blocks and len(self._idle) < self.enough_idle:
-            block = self._first_untouched
-            self._first_untouched += 1
+        elif self.num_touched < self.num_blocks and len(self._idle) < self.enough_idle:
+            block = self.num_touched
+            self.num_touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
         self._hold(block)

@@ -1,0 +1,45 @@
+"""The wheel, installed away from the checkout."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+from minipaged.bench.processes import http_process
+from servers import Endpoint
+
+
+@pytest.mark.slow
+def test_the_wheel_works_with_no_checkout_and_no_compiler(tiny_folder, tmp_path):
+    site = tmp_path / "site"
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--target",
+        site,
+        ROOT,
+    ]
+    subprocess.run(install, check=True)
+    environment = {"PYTHONPATH": str(site), "PYTHONSAFEPATH": "1", "PATH": ""}
+
+    def python(*arguments):
+        command, env = [sys.executable, *map(str, arguments)], os.environ | environment
+        run = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+        return run.stdout
+
+    script = "import minipaged_kernels as k, minipaged.learn as l; print(k, l.lesson(8).__file__)"
+    assert python("-c", script).count(str(site)) == 2
+    python("-m", "minipaged", "lessons", "course")
+    assert len(list((tmp_path / "course").glob("*.ipynb"))) == 8
+    python("-m", "minipaged", "trace", "Hi", "-m", tiny_folder)
+    assert "drawFrame" in (tmp_path / "run.html").read_text("utf-8")
+    with http_process([sys.executable, "-m", "minipaged", "serve", tiny_folder], environment) as up:
+        assert "drawPool" in Endpoint(up.url).call("/").text
+        assert Endpoint(up.url).call("/v1/completions", {"prompt": "Hi"}).status == 200
