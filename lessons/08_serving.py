@@ -120,8 +120,8 @@ learn.show(pictures.timelines(runs), "8_replicas")
 # ## The real server, until it says no
 #
 # `minipaged serve` is your loop behind OpenAI's HTTP API. The engine runs on a thread of its own,
-# so that a slow client delays nobody. Here is its counterpart of `submit`. It also asks whether the
-# pool has blocks for the prompt. vLLM's server is in `vllm/entrypoints/openai/`.
+# so that a slow client delays nobody. Below, `admit` is its counterpart of `submit`. It also asks
+# whether the pool has blocks for the prompt. vLLM's server is in `vllm/entrypoints/openai/`.
 
 # %%
 learn.show_source("minipaged.serve.admission:Room")
@@ -129,7 +129,8 @@ learn.show_source("minipaged.serve.admission:Room")
 # %% [markdown]
 # We start it here, with 4 seats and a queue of 4, and send larger and larger bursts over HTTP.
 #
-# **Predict.** What happens to the longest wait for a first token, once bursts pass eight?
+# **Predict.** What happens to the wait for a first token (its 99th percentile, p99), once bursts
+# pass eight?
 
 # %%
 import random
@@ -146,7 +147,7 @@ def burst(users: int, prompt: int, answer: int) -> list[HttpJob]:
 
 
 with learn.local_server(model, max_num_seqs=4, max_num_queued_reqs=4) as url:
-    print(f"{'sent':>5}{'answered':>10}{'429':>5}{'longest wait, ms':>18}")
+    print(f"{'sent':>5}{'answered':>10}{'429':>5}{'p99 wait, ms':>18}")
     for users in (2, 4, 8, 16, 32):
         load = Server(url).load(burst(users, prompt=8, answer=16))
         print(
@@ -164,8 +165,11 @@ with learn.local_server(model, max_num_seqs=4, max_num_queued_reqs=4) as url:
 # blocks, and users with 36 tokens in and 24 out.
 
 # %%
+import math
+
 BLOCKS, PROMPT, ANSWER = 32, 36, 24
-planned = BLOCKS // -(-(PROMPT + ANSWER) // 16)
+blocks_each = math.ceil((PROMPT + ANSWER) / 16)  # a block holds 16 tokens
+planned = BLOCKS // blocks_each
 megabytes = BLOCKS * 16 * model.kv_bytes_per_token / 1e6
 print(f"Planned: {megabytes:.0f} MB of K/V hold {planned} such users.")
 
@@ -203,9 +207,11 @@ learn.show(pictures.curves(f"Blocks held, of {BLOCKS}", "seconds", "blocks", hel
 # ## A model split in two
 #
 # Replicas cannot help when the model itself does not fit on one device. **Tensor parallelism** cuts
-# its matrices between several processes, the **ranks**. Take an MLP, `down @ relu(up @ x)`. Give
-# each rank some rows of `up`, and the matching columns of `down`. Each can then go all the way
-# alone, and the whole result is the sum of theirs. Adding up across ranks is called **all-reduce**.
+# its matrices between several processes, the **ranks**. Half of each layer is its **MLP**: a matrix
+# `up` that widens a token's vector, an activation, and a matrix `down` that narrows it again, `down
+# @ relu(up @ x)`. Give each rank some rows of `up`, and the matching columns of `down`. Each can
+# then go all the way alone, and the whole result is the sum of theirs. Adding up across ranks is
+# called **all-reduce**.
 
 
 # %% tags=["build"]
@@ -222,9 +228,10 @@ torch.testing.assert_close(split_mlp(x, up, down, ranks=2), down @ torch.relu(up
 print("Two halves, added up, equal the whole MLP.")
 
 # %% [markdown]
-# Attention splits the same way, by heads. A rank stores K/V only for its own heads, so it holds its
-# part of *every* block. One block table then serves all ranks, and one scheduler, on rank 0. The
-# engine does this in `minipaged/parallel/`, and vLLM in `vllm/model_executor/layers/linear.py`.
+# Attention splits the same way, by heads, and query heads go where their KV head goes. A rank
+# stores K/V only for its own heads, so it holds its part of *every* block. One block table then
+# serves all ranks, and one scheduler, on rank 0. The engine does this in `minipaged/parallel/`, and
+# vLLM in `vllm/model_executor/layers/linear.py`.
 #
 # **Predict.** With two ranks on this one machine, what happens to a block's size on each? And to
 # the speed?

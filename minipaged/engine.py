@@ -82,7 +82,7 @@ class Engine:
             start, end = end, end + len(chunk)
             if chunk.sequence.wants_logits_from is not None:
                 score_prompt(choice, chunk, hidden[start:end], self.runner)
-            if chunk.end == len(chunk.sequence):  # part of a prompt predicts nothing new
+            if chunk.end == len(chunk.sequence):  # only the last known token predicts a new one
                 takers = [choice, *choice.request.unforked]  # one prompt, n first tokens
                 choices += takers
                 rows += [end - 1] * len(takers)
@@ -103,7 +103,9 @@ class Engine:
             choice.advance(drawn)
         advanced = {choice.request.request_id: choice.request for choice in samples}
         self._advanced |= advanced
-        forks = dict(fork for request in advanced.values() for fork in request.branch().items())
+        forks: dict[Choice, list[Choice]] = {}
+        for request in advanced.values():
+            forks |= request.branch()  # samples split off, and beams are selected
         for parent, children in forks.items():
             self.choices |= {child.sequence: child for child in children}
             self.scheduler.fork(parent.sequence, [child.sequence for child in children])

@@ -133,7 +133,7 @@ class LLM:
                     if request.error:
                         request.error.add_note(f"Raised for prompts[{requests.index(request)}].")
                         raise request.error
-                num_tokens += sum(len(out.outputs) for out in outputs)
+                num_tokens += sum(not o.finish_reason for out in outputs for o in out.outputs)
                 rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
                 bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
                 bar.update(len(finished))
@@ -154,10 +154,11 @@ class LLM:
         """Step until there is news for this caller. Other threads and streams step too."""
         while not inbox:
             with self._turns:
-                if not inbox and not self.engine.has_unfinished_requests():
-                    return []  # they were aborted
-                for output in [] if inbox else self.engine.step():
-                    self._inboxes.get(output.request_id, {})[output.request_id] = output
+                if inbox or not self.engine.has_unfinished_requests():
+                    break  # another thread's step has filled it, or its requests were aborted
+                for output in self.engine.step():
+                    if output.request_id in self._inboxes:
+                        self._inboxes[output.request_id][output.request_id] = output
         return [inbox.pop(request_id) for request_id in list(inbox)]
 
     @contextmanager

@@ -19,18 +19,6 @@ class Capacity:
     users_paged: int  # each holds the blocks of a typical request at its longest
 
 
-def count_parameters(config: Any, layers_only: bool = False) -> int:
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):  # shapes without memory
-        model = AutoModelForCausalLM.from_config(config)
-    # Tied weights count once. A layer's have its number in their names.
-    named = model.named_parameters()
-    return sum(
-        each.numel() for name, each in named if not layers_only or re.search(r"\.\d+\.", name)
-    )
-
-
 def capacity(
     config: Any,
     memory: int,

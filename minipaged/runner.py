@@ -36,9 +36,12 @@ class Runner:
         wanted = hidden[self.backend.array(np.array(rows, np.int64))]
         return torch.as_tensor(self.model.head(wanted)).float()
 
+    def check_health(self) -> None:
+        """Raise if no step could run. Only a model split over ranks can fail while idle."""
+
     def close(self) -> None:
         """Give back the weights and the pool."""
-        vars(self).pop("model", None)
+        vars(self).pop("model", None)  # unlike `del`, it may be done twice
         self.caches.clear()
         self.mover = Mover(self.backend, [])
 

@@ -50,7 +50,7 @@ class Scheduler:
         if self.preemptions == preemptions_before:  # else the pool is full: admitting would thrash
             seats = self.max_num_seqs - len(chunks)
             chunks += self._admit_waiting(seats, self.token_budget - sum(map(len, chunks)))
-        if not chunks and self.running:  # held sequences have the blocks of those they wait for
+        if not chunks and self.running:  # only held beams are left, and their siblings need room
             while self.running:
                 self._preempt_youngest()
             return self.schedule()
@@ -77,7 +77,7 @@ class Scheduler:
         return chunks
 
     def _preempt_youngest(self) -> None:
-        """It keeps its tokens and loses its K/V. On readmission they are one long prompt."""
+        """It keeps its tokens. Unless its K/V is swapped out, they return as one long prompt."""
         sequence, _ = self.running.popitem()
         self.blocks.evict(sequence)
         self.waiting[sequence] = None
@@ -88,7 +88,7 @@ class Scheduler:
         chunks = []
         being_filled = {self.blocks.next_key(sequence) for sequence in self.running}
         ready = (sequence for sequence in self.waiting if not sequence.is_held)
-        for sequence in islice(ready, min(seats, len(self.waiting))):
+        for sequence in islice(ready, min(seats, len(self.waiting))):  # never the whole queue
             if budget == 0:
                 break
             hits, missed = self.blocks.find_prefix(sequence)

@@ -39,6 +39,7 @@ def start_runner(
             else:
                 before = torch.cuda.memory_allocated()
                 model = pretrained.load(backend)
+                agree(0)  # a rank that failed to load is noticed here, and not by NCCL
                 weight_bytes = torch.cuda.memory_allocated() - before
                 budget = gpu_budget(config, model, weight_bytes, token_budget, max_model_len)
             num_blocks = agree(choose_num_blocks(config, model, max_model_len, *budget))

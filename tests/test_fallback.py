@@ -69,6 +69,14 @@ def test_a_bfloat16_checkpoint_gives_the_tokens_of_float32(tmp_path):
     assert_matches_hf(llm, load_reference(str(tmp_path)), PROMPTS, 8)
 
 
+def test_weights_are_not_rounded_to_what_the_config_claims(tmp_path):
+    model = tiny_model("olmo2")
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("float32", "bfloat16"))
+    assert_matches_hf(harsh_llm(tmp_path, skip_tokenizer_init=True), model, PROMPTS, 8)
+
+
 @pytest.mark.triton
 def test_on_the_triton_back_end():
     model = lively("gemma3_text")

@@ -27,7 +27,7 @@ from minipaged.models.loading import Pretrained
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.parity import load_reference, reference_beams, reference_greedy
 from minipaged_kernels.reference import ReferenceBackend
-from servers import wait_until
+from servers import server_process, wait_until
 from tiny import random_ids, tiny_model
 
 pytestmark = pytest.mark.posix
@@ -58,6 +58,7 @@ def test_two_ranks_with_uneven_heads_copies_and_swaps():
         listening = [c for c in worker.net_connections() if c.status == psutil.CONN_LISTEN]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
     assert workers() == [] and torch.get_num_threads() == threads
+    assert (model.config.dtype, model.config.architectures) == (torch.float32, None)
 
 
 @pytest.mark.slow
@@ -118,6 +119,14 @@ def test_a_rank_lost_in_the_middle_of_a_call_is_an_error(fate):
             with pytest.raises(ConnectionError, match="has died or stopped answering"):
                 generate(llm, [1, 2], params)
     assert workers() == []
+
+
+@pytest.mark.slow
+def test_an_idle_server_notices_a_dead_rank(tiny_folder):
+    with server_process(tiny_folder, "--tensor-parallel-size", 2) as server:
+        assert server.call("/v1/completions", {"prompt": "a"}).status == 200
+        workers(server.process.pid)[0].kill()
+        wait_until(lambda: server.call("/health").status == 503)
 
 
 SCRIPT = """

@@ -64,7 +64,8 @@ def run_once(system: str, setup: Setup, jobs: list[Job]) -> Run:
     for job, output in zip(jobs, outputs, strict=True):
         if len(output) != job.output_length and seconds < setup.time_limit:
             raise ValueError(f"{system} returned {len(output)} of {job.output_length} tokens.")
-    return Run(seconds, peak_memory() if is_ours else None, outputs)
+    is_one_process = is_ours and setup.options.get("tensor_parallel_size", 1) == 1
+    return Run(seconds, peak_memory() if is_one_process else None, outputs)
 
 
 def _run_apart(system: str, setup: Setup, jobs: list[Job]) -> Run:

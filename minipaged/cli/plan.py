@@ -24,7 +24,8 @@ def plan(
 
     from minipaged.assembly import choose_max_model_len
     from minipaged.models.loading import Pretrained
-    from minipaged.plan import capacity, count_parameters, parse_size
+    from minipaged.models.support import count_parameters
+    from minipaged.plan import capacity, parse_size
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)

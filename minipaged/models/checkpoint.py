@@ -43,6 +43,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
+    def float_dtypes(self) -> set[torch.dtype]:
+        """Takes every tensor."""
+        tensors = map(self.take, list(self._locations))
+        return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+
     def take(self, name: str) -> Tensor:
         """Each tensor can be taken once. It may be a view of a file or a model: copy it."""
         stored_name, path = self._locations.pop(name)

@@ -11,7 +11,7 @@ from minipaged.models.base import Model
 from minipaged.models.checkpoint import Checkpoint, find_weight_files
 from minipaged.models.gpt2 import GPT2
 from minipaged.models.llama import Llama
-from minipaged.models.support import check_config
+from minipaged.models.support import check_config, count_parameters
 from minipaged.models.weights import Weights
 from minipaged.source import Source, explain_failure
 from minipaged_kernels import Backend
@@ -76,6 +76,8 @@ class Pretrained:
         stored = (self.config.dtype or torch.float32).itemsize
         kept = dtype.itemsize if widens else min(dtype.itemsize, stored)
         size = self.stored_bytes() * kept / stored
+        if not self.is_native and not widens:  # Transformers' code does widen all but the matrices
+            size += (dtype.itemsize - kept) * count_parameters(self.config, outside_linears=True)
         if size > (available := available_memory()):
             raise ValueError(
                 f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
@@ -90,21 +92,30 @@ class Pretrained:
 
         original = self._load_transformers() if isinstance(self.origin, Source) else self.origin
         with explain_failure(_refusal(self.config)):
-            model = TransformersModel(original, backend)
-            probe(model)
-        return model
+            try:
+                model = TransformersModel(original, backend)
+                probe(model)
+                return model
+            except torch.OutOfMemoryError as error:
+                not_the_models_fault = error
+        raise not_the_models_fault
 
     def weights(self, backend: Backend) -> Weights:
+        return Weights(self.checkpoint(), backend)
+
+    def checkpoint(self) -> Checkpoint:
         if isinstance(self.origin, Source):
-            return Weights(Checkpoint.from_files(find_weight_files(self.origin)), backend)
-        return Weights(Checkpoint.from_model(self.origin), backend)
+            return Checkpoint.from_files(find_weight_files(self.origin))
+        return Checkpoint.from_model(self.origin)
 
     def _load_transformers(self) -> Any:
         from transformers import AutoModelForCausalLM
 
+        stored = self.checkpoint().float_dtypes()  # which need not be what the config says
+        dtype = stored.pop() if len(stored) == 1 else torch.float32
         with explain_failure(f"Transformers cannot load {self.origin.name!r}"):
             model, report = AutoModelForCausalLM.from_pretrained(
-                self.origin.name, dtype="auto", output_loading_info=True, **self.origin.options
+                self.origin.name, dtype=dtype, output_loading_info=True, **self.origin.options
             )
         for name in sorted(report["missing_keys"]):  # it would go on with random numbers
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
@@ -118,7 +129,10 @@ def _check(config: Any, model_impl: str, trust_remote_code: bool) -> bool:
             raise ValueError(f"The model's {option} is not supported.")
     checks.one_of("The model's is_causal", getattr(config, "is_causal", True), [True])
     if trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
-        raise ValueError("The model's auto_map names code of its own, which is not supported.")
+        raise ValueError(
+            "The model's auto_map names code of its own, which is not supported. Leave out "
+            "trust_remote_code to use Transformers' code for it."
+        )
     if model_impl != "transformers" and config.model_type in FAMILIES:
         FAMILIES[config.model_type].check(config)
         return True

@@ -1,7 +1,10 @@
-"""What a config alone says about running a model that we have no definition of."""
+"""What a config alone says about a model, even one that we have no definition of."""
 
+import copy
 import re
 from typing import Any
+
+import torch
 
 from minipaged import checks
 from minipaged.models.base import ModelShape
@@ -49,6 +52,21 @@ def windows(config: Any) -> list[int | None]:
     for kind in set(kinds) - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"it has layers of type {kind!r}")
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def count_parameters(config: Any, layers_only: bool = False, outside_linears: bool = False) -> int:
+    """Tied weights count once."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):  # shapes without memory
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    linears = {name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
+    return sum(
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if not (layers_only and not re.search(r"\.\d+\.", name))  # a layer's name has its number
+        and not (outside_linears and name.rpartition(".")[0] in linears)
+    )
 
 
 def _is_encoder(config: Any) -> bool:

@@ -62,7 +62,7 @@ class LeadRunner(Runner):
     """Rank 0's runner. To the engine it is like any other."""
 
     def __init__(self, own: Runner, group: Group, clean_up: Callable[[], None]) -> None:
-        vars(self).update(vars(own))
+        vars(self).update(vars(own))  # takes over its model and its pool
         self.group = group
         self.mover = _LeadMover(own.mover, group)
         self._stop = weakref.finalize(self, _stop, group, clean_up)  # also at exit
@@ -73,9 +73,21 @@ class LeadRunner(Runner):
             send(self.group, Order.RUN, *batch)
             return self.model.forward(batch.on(self.backend), self.caches)
 
+    def logits(self, hidden: Array, rows: list[int]) -> torch.Tensor:
+        logits = super().logits(hidden, rows)
+        if logits.is_cuda:
+            torch.cuda.synchronize(logits.device)
+        self.check_health()  # an aborted NCCL sum ends as if nothing were wrong
+        return logits
+
+    def check_health(self) -> None:
+        if self.group.is_lost:
+            raise RankLostError
+
     def close(self) -> None:
         self._stop()
         super().close()
+        torch.cuda.empty_cache()
 
 
 class _LeadMover(Mover):

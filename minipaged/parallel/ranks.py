@@ -1,5 +1,6 @@
 """Starting the ranks: as workers on this machine, or as the processes that torchrun has made."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from minipaged.config import EngineConfig
+from minipaged.devices import choose_dtype
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.parallel.group import Group, RankLostError, on_loopback
@@ -50,7 +52,7 @@ class Launch:
         try:
             shape = ModelShape.from_config(self.pretrained.config)
             settings = shape, device.type, self.config.dtype, self.config.block_size
-            checksum = zlib.crc32(repr([*settings, self.token_budget]).encode())
+            checksum = zlib.crc32(repr([*settings, self.token_budget, self._last_norm()]).encode())
             if group.least(checksum) != -group.least(-checksum):
                 raise ValueError("The ranks were started with different models or options.")
             share = Share(shape, rank, size, group.add_up)
@@ -62,6 +64,12 @@ class Launch:
             group.on_loss = lambda: None  # a worker must live to tell its own error
             group.close()
             raise
+
+    def _last_norm(self) -> list[float]:
+        """Enough of the weights to tell a model from its fine-tuned twin."""
+        checkpoint = self.pretrained.checkpoint()
+        names = [name for name in ("norm.weight", "ln_f.weight") if name in checkpoint]
+        return [number for name in names for number in checkpoint.take(name).float().tolist()]
 
 
 def start_ranks(
@@ -78,6 +86,7 @@ def start_ranks(
             f"Each rank needs a KV head, and this model has {most}. "
             f"tensor_parallel_size can be from 1 to {most}."
         )
+    config = dataclasses.replace(config, dtype=str(choose_dtype(config, device, pretrained.config)))
     launch = Launch(config, pretrained, device, token_budget, max_model_len)
     is_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size
@@ -149,7 +158,9 @@ def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
     if isinstance(origin, Source):
         name, config.revision = origin.name, origin.revision
     else:  # a model in our memory reaches the workers as a file
-        origin.save_pretrained(name := str(folder / "model"))
+        stand_in = copy.copy(origin)  # saving rewrites a model's config
+        stand_in.config = copy.deepcopy(origin.config)
+        stand_in.save_pretrained(name := str(folder / "model"))
     config.device = str(launch.device)
     sizes = [launch.token_budget, launch.max_model_len]
     return {"model": name, "config": vars(config), "sizes": sizes, "store": str(folder / "store")}

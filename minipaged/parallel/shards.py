@@ -98,7 +98,7 @@ class ShardedPretrained(Pretrained):
     share: Share
 
     def weights(self, backend: Backend) -> Weights:
-        return ShardedWeights(super().weights(backend).checkpoint, backend, share=self.share)
+        return ShardedWeights(self.checkpoint(), backend, share=self.share)
 
     def load(self, backend: Backend) -> Model:
         model, whole = super().load(backend), self.share.shape

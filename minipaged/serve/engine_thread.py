@@ -16,6 +16,7 @@ from minipaged.source import summarise
 logger = logging.getLogger("minipaged")
 
 T = TypeVar("T")
+IDLE_CHECK_SECONDS = 1
 Letters = list[tuple[Subscription, News]]
 
 
@@ -102,7 +103,8 @@ class EngineThread:
                 self._deliver()  # only now, so that whoever has an answer finds its place free
                 if self.engine.has_unfinished_requests():
                     return True
-                self._changed.wait_for(lambda: self._orders or self.stopped)
+                self._changed.wait_for(lambda: self._orders or self.stopped, IDLE_CHECK_SECONDS)
+                self.engine.runner.check_health()
         return False
 
     def _measure(self) -> None:
