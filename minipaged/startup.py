@@ -58,10 +58,11 @@ def start_runner(
 
 
 def compile_kernels(runner: Runner) -> None:
-    """One token, so that it happens now and not during a request."""
-    hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)])
+    """Steps of one token and of two, so that it happens now and not during a request."""
     draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
-    runner.backend.sample(runner.logits(hidden, [0]), [draw])
+    for count in (1, 2):
+        hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)] * count)
+        runner.backend.sample(runner.logits(hidden, [0] * count), [draw] * count)
 
 
 def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:

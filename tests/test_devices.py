@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness import assert_matches_hf, harsh_llm, run_python
-from minipaged import assembly, devices, sizing
+from minipaged import devices, sizing, startup
 from minipaged.config import EngineConfig
 from minipaged.devices import FallbackWarning, choose_backend, choose_dtype
 from minipaged.models.base import ModelShape
@@ -105,13 +105,12 @@ def test_a_gpu_that_runs_out_of_memory_gives_one_message(pretend, monkeypatch):
 
     pretrained = Pretrained.open(tiny_model("llama"), None, False)
     backend = ReferenceBackend(devices.CPU, torch.float32)
-    assert (
-        assembly.start_on_gpu(EngineConfig(max_num_seqs=2), pretrained, backend, 8, 32).num_blocks
-        == 4
-    )
+    monkeypatch.setattr(startup, "choose_backend", lambda *_: backend)
+    config, gpu = EngineConfig(max_num_seqs=2, dtype="float32"), torch.device("cuda")
+    assert startup.start_runner(config, pretrained, gpu, 8, 32).num_blocks == 4
     monkeypatch.setattr(backend, "attention", fail)
     with pytest.raises(ValueError, match="too little memory"):
-        assembly.start_on_gpu(EngineConfig(), pretrained, backend, 8, 32)
+        startup.start_runner(config, pretrained, gpu, 8, 32)
 
 
 def test_graphs_that_cannot_be_recorded_leave_an_eager_engine(monkeypatch):

@@ -13,7 +13,8 @@ from minipaged_kernels.cpu.vector import WIDTH, address, fma, load, prefetch, sp
 
 ROUNDS = 10**7
 BYTES = 2**29  # far more than any cache
-PREFETCH_FLOATS = 512
+STREAMS = 4  # a thread reads several faster than one
+PREFETCH_FLOATS = 128
 
 
 class Ceilings(NamedTuple):
@@ -57,7 +58,11 @@ def multiply_add(out: np.ndarray, rounds: int) -> None:
 def read(data: np.ndarray, out: np.ndarray) -> None:
     for thread in prange(len(out)):
         start, total = address(data[thread]), splat(0.0)
-        for i in range(0, data.shape[1], WIDTH):
-            prefetch(start + i + PREFETCH_FLOATS)
-            total = total + load(start + i)
+        length = data.shape[1] // STREAMS // WIDTH * WIDTH
+        for i in range(0, length, WIDTH):
+            part = splat(0.0)
+            for stream in range(STREAMS):
+                prefetch(start + stream * length + i + PREFETCH_FLOATS)
+                part = part + load(start + stream * length + i)
+            total = total + part
         store(address(out[thread]), total)

@@ -21,7 +21,7 @@ from minipaged_kernels.machine import usable_cores
 logger = logging.getLogger("minipaged.kernels")
 
 T = TypeVar("T")
-Launch = tuple[Callable[..., None], tuple[Any, ...]]  # a compiled function and its arguments
+Launch = tuple[Any, tuple[Any, ...]]  # a compiled function and its arguments
 
 FEW_ROWS = 8  # a small operation on fewer is not worth a second thread
 
@@ -110,8 +110,13 @@ def record(forward: Callable[[], T]) -> Callable[[], T]:
     finally:
         _this_thread.recording = None
 
+    # The arguments' types cannot change either, so even looking at them can be skipped.
+    direct = [
+        (jitted.compile(tuple(map(numba.typeof, given))), given) for jitted, given in launches
+    ]
+
     def replay() -> T:
-        _run(launches)
+        _run(direct)
         return output
 
     return replay

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minipaged_kernels.cpu.buffers import aligned_empty
 from minipaged_kernels.cpu.jit import FEW_ROWS, kernel
-from minipaged_kernels.cpu.tile import multiply
+from minipaged_kernels.cpu.tile import SIDE_BY_SIDE, TILE_ROWS, multiply, multiply_lone_row
 from minipaged_kernels.cpu.vector import WIDENS_FLOAT16, WIDTH, address, lane, load
 
 ROWS_PER_PASS = 60  # this many rows of x stay in the L2 cache while the panels go by
@@ -28,7 +28,7 @@ class PackedLinear:
         if weight.dtype not in _STORED_AS or (weight.dtype == torch.float16 and not WIDENS_FLOAT16):
             weight = weight.float()
         self.outputs, self.inputs = weight.shape
-        count = -(-self.outputs // WIDTH)
+        count = -(-self.outputs // (SIDE_BY_SIDE * WIDTH)) * SIDE_BY_SIDE
         self.panels = aligned_empty((count, self.inputs, WIDTH), _STORED_AS[weight.dtype])
         self.bias = np.zeros(count * WIDTH, np.float32)
         if bias is not None:
@@ -37,7 +37,7 @@ class PackedLinear:
         whole = self.outputs // WIDTH
         panels = torch.from_numpy(self.panels).view(weight.dtype)
         _pack(panels[:whole], weight[: whole * WIDTH])
-        if whole < count:  # zeros fill the last panel
+        if whole < count:  # zeros fill the last panels
             missing = count * WIDTH - self.outputs
             last = torch.nn.functional.pad(weight[whole * WIDTH :], (0, 0, 0, missing))
             _pack(panels[whole:], last)
@@ -45,7 +45,7 @@ class PackedLinear:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         padded = len(self.bias)
         out = np.empty((len(x), padded), np.float32)
-        matmul(self.panels, self.bias, x, out)
+        (matmul if len(x) > 1 else matvec)(self.panels, self.bias, x, out)
         if padded == self.outputs:
             return out
         trimmed = np.empty((len(x), self.outputs), np.float32)
@@ -72,7 +72,8 @@ def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray)
     """out = x @ weight.T + bias. Each thread streams through its own run of panels."""
     rows, inputs = x.shape
     outputs = out.shape[1]
-    ahead = PREFETCH_BYTES // panels.itemsize
+    # One tile reads a panel as it arrives. Several need all of it, so they fetch the next one.
+    ahead = PREFETCH_BYTES // panels.itemsize if rows <= TILE_ROWS else inputs * WIDTH
     for first in range(0, rows, ROWS_PER_PASS):
         for index in prange(len(panels)):
             column = np.int64(index) * WIDTH
@@ -86,6 +87,18 @@ def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray)
                 inputs,
                 panel + ahead,
             )
+
+
+@kernel()
+def matvec(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+    """`matmul` for one row, with the same sums in the same order."""
+    inputs = x.shape[1]
+    for index in prange(len(panels) // SIDE_BY_SIDE):
+        column = np.int64(index) * SIDE_BY_SIDE * WIDTH
+        four_panels = address(panels) + column * inputs
+        multiply_lone_row(
+            address(out) + column, address(bias) + column, address(x), four_panels, inputs
+        )
 
 
 @kernel(serial_below=FEW_ROWS)
