@@ -23,6 +23,8 @@ ATTENTION_SHAPES = [
     (6, 2, 10, 16, 8),
     (3, 3, 32, 5, 1),
     (4, 2, 16, 7, 33),
+    (4, 2, 40, 8, 19),  # two blocks fill a vector: here of 16 lanes, below of 8, and above of 32
+    (4, 2, 12, 4, None),
 ]
 
 
@@ -121,6 +123,8 @@ def check_norms(backend, rows, size):
 def check_activations(backend, rows, size):
     torch.manual_seed(0)
     for activation, gated, scale in itertools.product(Activation, (False, True), (1, 40)):
-        ours, exact = pair(backend, rows, 2 * size, scale=scale)
+        # What multiplies the activation stays small, or it would magnify float32's own rounding.
+        scales = torch.tensor([scale, 1 if gated else scale]).repeat_interleave(size)
+        ours, exact = pair(backend, rows, 2 * size, scale=scales)
         expected = EXACT.activate(exact, activation, gated)
         assert_close(backend, backend.activate(ours, activation, gated), expected)
