@@ -22,12 +22,12 @@ def ops(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 96), (77, 131), (50257, 8)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 96), (77, 131), (576, 9), (50257, 8)])
 def test_linear(ops, dtype, outputs, inputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
     layer = ops.linear(weight, bias)
-    for rows in [*range(1, 15), 61, 125]:
+    for rows in [*range(1, 15), 25, 61, 125]:
         x, exact = checks.pair(ops, rows, inputs)
         checks.assert_close(ops, layer(x), exact @ weight.double().T + bias.double())
     ids = torch.tensor([0, outputs - 1, *torch.randint(outputs, (40,))])

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
+from minipaged_kernels.cpu.buffers import scratch
 from minipaged_kernels.cpu.jit import helper, inline, kernel
 from minipaged_kernels.cpu.lanes import exp, largest, sum_lanes
-from minipaged_kernels.cpu.tile import Matrix, matrix, multiply, shifted
-from minipaged_kernels.cpu.vector import WIDTH, Pointer, address, load, splat, store
+from minipaged_kernels.cpu.tile import Matrix, halves, matrix, multiply, shifted
+from minipaged_kernels.cpu.vector import WIDTH, Pair, Pointer, address, load, splat, store
 
 ROWS_PER_TASK = 24
 
@@ -76,8 +77,8 @@ def _run_tasks(
     most_rows = tokens_per_task * group
     most_keys = min(context_lens.max(), window + tokens_per_task + block_size)
     q = np.empty((most_rows, head_size), np.float32)
-    scores = np.empty((most_rows, (most_keys // WIDTH + 3) * WIDTH), np.float32)
-    mixed = np.empty((most_rows, head_size + WIDTH), np.float32)
+    scores = scratch(most_rows, most_keys + 2 * WIDTH)
+    mixed = scratch(most_rows, head_size)
     totals = np.empty(most_rows, np.float32)
 
     task = 0
@@ -120,13 +121,15 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
     """scores[rows, length] = q @ keys, block by block through the table."""
     block_size, head_size = keys.block_size, keys.head_size
     zeros = (address(_ZEROS), np.int64(0))
-    for logical, first in enumerate(range(0, length, block_size)):
-        block = _find(keys, logical)
+    last, step = (length - 1) // block_size, 2 if _takes_two_blocks(keys) else 1
+    for logical in range(0, last + 1, step):
+        first, here = logical * block_size, _halves(keys, logical, last, WIDTH)
         # The processor cannot guess where the next block lies, so it is told.
-        upcoming = _find(keys, logical + 1) if first + block_size < length else _find(values, 0)
+        pages, following = (keys, logical + step) if logical + step <= last else (values, 0)
+        upcoming = _halves(pages, following, last, block_size * head_size)
         for slot in range(0, min(block_size, length - first), WIDTH):
-            out, b = shifted(scores, first + slot), (block + slot, block_size)
-            multiply(out, zeros, q, b, rows, head_size, upcoming + slot * head_size)
+            out, b = shifted(scores, first + slot), (here + slot, block_size)
+            multiply(out, zeros, q, b, rows, head_size, upcoming + slot * head_size // 2)
 
 
 @helper
@@ -153,14 +156,29 @@ def _mix(mixed: Matrix, weights: Matrix, rows: int, values: Pages, length: int) 
     block_size, head_size = values.block_size, values.head_size
     for logical, first in enumerate(range(0, length, block_size)):
         block = _find(values, logical)
-        upcoming = _find(values, logical + 1) if first + block_size < length else block
+        following = _find(values, logical + 1) if first + block_size < length else block
+        upcoming = halves(following, block_size * head_size)
         a, depth = shifted(weights, first), min(block_size, length - first)
         for d in range(0, head_size, WIDTH):
             out, b = shifted(mixed, d), (block + d, head_size)
-            multiply(out, out, a, b, rows, depth, upcoming + d * block_size)
+            multiply(out, out, a, b, rows, depth, upcoming + d * block_size // 2)
 
 
 @inline
 def _find(pages: Pages, logical: int) -> Pointer:
     """The lookup that makes attention paged."""
     return pages.pool + pages.table[logical] * pages.block_stride
+
+
+@inline
+def _takes_two_blocks(pages: Pages) -> bool:
+    """To fill a vector, as at the default block size on AVX-512."""
+    return 2 * pages.block_size == WIDTH
+
+
+@inline
+def _halves(pages: Pages, logical: int, last: int, count: int) -> Pair:
+    """The halves of a block's first `count` elements, or else that block and the next."""
+    if _takes_two_blocks(pages):
+        return _find(pages, logical), _find(pages, min(logical + 1, last))
+    return halves(_find(pages, logical), count)

@@ -11,12 +11,24 @@ from numba import prange
 from torch import Tensor
 
 from minipaged_kernels.cpu.buffers import aligned_empty
-from minipaged_kernels.cpu.jit import FEW_ROWS, kernel
-from minipaged_kernels.cpu.tile import SIDE_BY_SIDE, TILE_ROWS, multiply, multiply_lone_row
-from minipaged_kernels.cpu.vector import WIDENS_FLOAT16, WIDTH, address, lane, load
+from minipaged_kernels.cpu.jit import FEW_ROWS, helper, kernel, thread_count
+from minipaged_kernels.cpu.tile import halves, multiply
+from minipaged_kernels.cpu.vector import (
+    WIDENS_FLOAT16,
+    WIDTH,
+    address,
+    fma,
+    lane,
+    load,
+    prefetch,
+    registers,
+    splat,
+    store,
+)
 
 ROWS_PER_PASS = 60  # this many rows of x stay in the L2 cache while the panels go by
-PREFETCH_BYTES = 2048
+STREAMS = 4  # memory delivers several at once faster than one
+LOOK_AHEAD = 16  # vectors
 
 _STORED_AS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
 
@@ -28,7 +40,7 @@ class PackedLinear:
         if weight.dtype not in _STORED_AS or (weight.dtype == torch.float16 and not WIDENS_FLOAT16):
             weight = weight.float()
         self.outputs, self.inputs = weight.shape
-        count = -(-self.outputs // (SIDE_BY_SIDE * WIDTH)) * SIDE_BY_SIDE
+        count = -(-self.outputs // WIDTH)
         self.panels = aligned_empty((count, self.inputs, WIDTH), _STORED_AS[weight.dtype])
         self.bias = np.zeros(count * WIDTH, np.float32)
         if bias is not None:
@@ -37,7 +49,7 @@ class PackedLinear:
         whole = self.outputs // WIDTH
         panels = torch.from_numpy(self.panels).view(weight.dtype)
         _pack(panels[:whole], weight[: whole * WIDTH])
-        if whole < count:  # zeros fill the last panels
+        if whole < count:  # zeros fill the last panel
             missing = count * WIDTH - self.outputs
             last = torch.nn.functional.pad(weight[whole * WIDTH :], (0, 0, 0, missing))
             _pack(panels[whole:], last)
@@ -45,7 +57,10 @@ class PackedLinear:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         padded = len(self.bias)
         out = np.empty((len(x), padded), np.float32)
-        (matmul if len(x) > 1 else matvec)(self.panels, self.bias, x, out)
+        if len(x) == 1:
+            matvec(self.panels, self.bias, x, out, thread_count())
+        else:
+            matmul(self.panels, self.bias, x, out)
         if padded == self.outputs:
             return out
         trimmed = np.empty((len(x), self.outputs), np.float32)
@@ -72,8 +87,6 @@ def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray)
     """out = x @ weight.T + bias. Each thread streams through its own run of panels."""
     rows, inputs = x.shape
     outputs = out.shape[1]
-    # One tile reads a panel as it arrives. Several need all of it, so they fetch the next one.
-    ahead = PREFETCH_BYTES // panels.itemsize if rows <= TILE_ROWS else inputs * WIDTH
     for first in range(0, rows, ROWS_PER_PASS):
         for index in prange(len(panels)):
             column = np.int64(index) * WIDTH
@@ -85,20 +98,44 @@ def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray)
                 (panel, np.int64(WIDTH)),
                 min(ROWS_PER_PASS, rows - first),
                 inputs,
-                panel + ahead,
+                halves(panel + inputs * WIDTH, inputs * WIDTH),  # the next panel
             )
 
 
 @kernel()
-def matvec(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
-    """`matmul` for one row, with the same sums in the same order."""
-    inputs = x.shape[1]
-    for index in prange(len(panels) // SIDE_BY_SIDE):
-        column = np.int64(index) * SIDE_BY_SIDE * WIDTH
-        four_panels = address(panels) + column * inputs
-        multiply_lone_row(
-            address(out) + column, address(bias) + column, address(x), four_panels, inputs
-        )
+def matvec(
+    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
+) -> None:
+    """`matmul` for one row. Each thread cuts its panels into runs, and reads them side by side."""
+    for index in prange(threads):
+        thread = np.int64(index)
+        first, stop = len(panels) * thread // threads, len(panels) * (thread + 1) // threads
+        run = (stop - first + STREAMS - 1) // STREAMS
+        for panel in range(first, first + run):
+            _side_by_side(panels, bias, x, out, panel, run, stop - 1)
+
+
+@helper
+def _side_by_side(
+    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray,
+    first: int, run: int, last: int,
+) -> None:  # fmt: skip
+    """The tile turned on its side: a sum for each stream, so that none has to wait for itself."""
+
+    def column(stream: int) -> int:
+        return min(first + stream * run, last) * WIDTH  # a stream with no panel repeats the last
+
+    inputs, sums = x.shape[1], registers(STREAMS)
+    for stream in range(STREAMS):
+        sums[stream] = load(address(bias) + column(stream))
+    for k in range(inputs):
+        for stream in range(STREAMS):
+            weights = address(panels) + column(stream) * inputs + k * WIDTH
+            for half in halves(weights + LOOK_AHEAD * WIDTH, WIDTH):  # may be two cache lines
+                prefetch(half)
+            sums[stream] = fma(splat(x[0, k]), load(weights), sums[stream])
+    for stream in range(STREAMS):
+        store(address(out) + column(stream), sums[stream])
 
 
 @kernel(serial_below=FEW_ROWS)

@@ -8,6 +8,8 @@ read without it:
 
     address(array), p + n       a pointer to an array's first element; n elements further
     load(p), store(p, v)        WIDTH elements; 16-bit weights widen to float32 on the way
+    load((p, q))                half of the lanes from each, in float32; (p, q) + n moves both
+    registers(n)                an array of n vectors, which stays in registers
     splat(x)                    x in every lane
     a + b, a - b, a * b, a / b  lane by lane
     fma(a, b, c)                a * b + c in one instruction
@@ -15,6 +17,7 @@ read without it:
     lane(v, i), with_lane(...)  read or replace one lane
     power_of_two(n)             2 ** n, for whole n
     prefetch(p)                 start fetching p's cache line, without waiting for it
+    fence()                     no instruction: it stops the compiler from merging loop rounds
 
 Nothing checks bounds, and a pointer does not keep its array alive.
 """
@@ -27,7 +30,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
-from numba.core.cgutils import get_or_insert_function
+from numba.core.cgutils import alloca_once, get_or_insert_function, unpack_tuple
 from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features()
@@ -53,6 +56,7 @@ WIDTH = _choose_width()
 # For annotations only: Numba infers the types that it compiles.
 Vector = Any
 Pointer = Any
+Pair = Any  # of pointers
 
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
@@ -104,7 +108,25 @@ def _add_to_pointer(pointer: Any, count: Any) -> Any:
     def add(pointer: Any, count: Any) -> Any:
         return _advance(pointer, count)
 
+    def add_to_both(pointer: Any, count: Any) -> Any:
+        return pointer[0] + count, pointer[1] + count
+
+    if _is_pair(pointer):
+        return add_to_both
     return add if isinstance(pointer, types.CPointer) else None
+
+
+def _is_pair(kind: Any) -> bool:
+    return isinstance(kind, types.UniTuple) and isinstance(kind.dtype, types.CPointer)
+
+
+def _join(b: Any, low: Any, high: Any) -> Any:
+    return b.shuffle_vector(low, high, _INTS(list(range(WIDTH))))
+
+
+def _load_pair(b: Any, pair: Any) -> Any:
+    half = ir.VectorType(ir.FloatType(), WIDTH // 2)
+    return _join(b, *(_read(b, pointer, half) for pointer in unpack_tuple(b, pair)))
 
 
 def _load_bfloat16(b: Any, pointer: Any) -> Any:
@@ -112,7 +134,7 @@ def _load_bfloat16(b: Any, pointer: Any) -> Any:
     kind = ir.VectorType(_INT, WIDTH // 2)
     words = _read(b, pointer, kind)
     low, high = b.shl(words, kind(16)), b.and_(words, kind(-0x10000))
-    return b.bitcast(b.shuffle_vector(low, high, _INTS(list(range(WIDTH)))), _FLOATS)
+    return b.bitcast(_join(b, low, high), _FLOATS)
 
 
 # NumPy has no bfloat16 and Numba no float16, so integer types stand for them.
@@ -125,7 +147,7 @@ _LOADS = {
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    return _vector(pointer), _emit(_LOADS[pointer.dtype])
+    return _vector(pointer), _emit(_load_pair if _is_pair(pointer) else _LOADS[pointer.dtype])
 
 
 @intrinsic
@@ -144,6 +166,21 @@ def prefetch(_: Any, pointer: Any) -> Any:
         _call(b, "llvm.prefetch.p0", ir.VoidType(), byte, read, keep_close, data)
 
     return types.void(pointer), _emit(build)
+
+
+@intrinsic(prefer_literal=True)
+def registers(_: Any, count: Any) -> Any:
+    """It is stack memory, until LLVM unrolls the loops over it and sees only constant indexes."""
+    size = count.literal_value
+    return types.CPointer(_vector)(count), _emit(lambda b, _: alloca_once(b, _FLOATS, size))
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def build(b: Any) -> None:
+        b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.void(), _emit(build)
 
 
 @intrinsic
