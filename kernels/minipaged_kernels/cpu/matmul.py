@@ -77,8 +77,8 @@ def _pack(panels: Tensor, rows: Tensor) -> None:
     """Copy rows [panel * WIDTH, input] into panels [panel, input, WIDTH]."""
     count, inputs, _ = panels.shape
     # bfloat16 interleaves a panel's two halves: a shift and a mask then widen all of it.
-    halves = 2 if rows.dtype == torch.bfloat16 else 1
-    source = rows.reshape(count, halves, WIDTH // halves, inputs).permute(0, 3, 2, 1)
+    parts = 2 if rows.dtype == torch.bfloat16 else 1
+    source = rows.reshape(count, parts, WIDTH // parts, inputs).permute(0, 3, 2, 1)
     panels.view(source.shape).copy_(source)
 
 
