@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from harness import generate, greedy, harsh_llm, run_python
 from minipaged import parity
 from minipaged.bench import measure
+from minipaged.bench.cpu_kernels import CASES
 from minipaged.bench.limit import least_seconds
 from minipaged.bench.systems import Setup
 from minipaged.bench.workloads import WORKLOADS, Job
@@ -158,6 +159,12 @@ def test_bench_with_a_server_as_a_peer_and_its_plot(tiny_folder, tmp_path):
 def test_the_chatting_benchmark_at_toy_size(tiny_folder):
     run = run_python("-m", "minipaged.bench.chatting", tiny_folder, "--thinking", 0)
     assert "Between tokens" in run.stdout and "times the checkpoint" in run.stdout, run.stderr
+
+
+@pytest.mark.slow
+def test_the_kernel_benchmark_at_toy_size():
+    run = run_python("-m", "minipaged.bench.cpu_kernels", "--layers", 1, "--repeats", 1)
+    assert run.returncode == 0 and run.stdout.count("%") == len(CASES), run.stderr
 
 
 def test_bench_counts_the_tokens_that_come_back(tiny_folder):

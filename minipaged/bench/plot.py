@@ -24,7 +24,8 @@ def plot(picture: Path, results: list[Path]) -> None:
         colours = [COLOURS[5]] + [COLOURS[7]] * (len(rows) - 1)
         speeds = [row["tokens_per_second"] for row in rows]
         bars = axes.barh([row["system"] for row in rows], speeds, color=colours)
-        axes.bar_label(bars, fmt="%.0f", padding=2)
+        over_the_line = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.bar_label(bars, fmt="%.0f", padding=3, bbox=over_the_line)
         if name in limits:
             axes.axvline(limits[name]["tokens_per_second"], color="black", linestyle=":")
         axes.margins(x=0.15)

@@ -1,0 +1,90 @@
+"""Each CPU kernel beside the reference and the limit: `python -m minipaged.bench.cpu_kernels`.
+
+The shapes are SmolLM2-135M's. Every layer has its own weights and K/V, so that they come from
+memory, as in a real step. The best of several runs counts, as it does for the ceilings.
+"""
+
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import typer
+
+from minipaged.runner import flatten
+from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels import Backend, Draw
+from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels.cpu.ceilings import measure_ceilings
+from minipaged_kernels.reference import ReferenceBackend
+
+MATRICES = [(960, 576), (576, 576), (3072, 576), (576, 1536)]  # outputs, inputs
+HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE, VOCABULARY = 9, 3, 64, 16, 49152
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    operations: float
+    bytes_read: float
+
+
+def matmul(rows: int, ops: Backend, layers: int) -> Work:
+    weights = [torch.randn(shape).bfloat16() for shape in MATRICES] * layers
+    calls = [partial(ops.linear(w), ops.array(torch.randn(rows, w.shape[1]))) for w in weights]
+    count = sum(weight.numel() for weight in weights)
+    return Work(lambda: [len(call()) for call in calls], 2 * rows * count, 2 * count)
+
+
+def attention(sequences: int, new: int, length: int, ops: Backend, layers: int) -> Work:
+    tables = torch.randperm(sequences * length // BLOCK_SIZE).view(sequences, -1)
+    caches = [
+        ops.allocate_cache(tables.numel(), BLOCK_SIZE, KV_HEADS, HEAD_SIZE) for _ in range(layers)
+    ]
+    for keys, values in caches:
+        keys[:] = values[:] = 0.5
+    owners = [Sequence([0] * length, block_table=table) for table in tables.tolist()]
+    batch = flatten([Chunk(owner, length - new, length) for owner in owners], BLOCK_SIZE).on(ops)
+    queries = ops.array(torch.randn(sequences * new, HEADS, HEAD_SIZE))
+    return Work(
+        lambda: [len(ops.attention(queries, cache, batch, 0.125)) for cache in caches],
+        layers * sequences * 4 * HEADS * HEAD_SIZE * new * (length - (new - 1) / 2),
+        layers * sequences * length * 2 * KV_HEADS * HEAD_SIZE * 4,
+    )
+
+
+def top_p(rows: int, ops: Backend, layers: int) -> Work:
+    logits, draws = torch.randn(rows, VOCABULARY), [Draw(1, VOCABULARY, 0.9, 0, 0.5)] * rows
+    return Work(lambda: ops.sample(logits, draws), 0, logits.nbytes)
+
+
+CASES: dict[str, Callable[[Backend, int], Work]] = {
+    "matmul, 1 row": partial(matmul, 1),
+    "matmul, 4 rows": partial(matmul, 4),
+    "matmul, 16 rows": partial(matmul, 16),
+    "matmul, 512 rows": partial(matmul, 512),
+    "attention, 32 decodes at 128": partial(attention, 32, 1, 128),
+    "attention, 4 decodes at 1,600": partial(attention, 4, 1, 1600),
+    "attention, 512 tokens of 1,024": partial(attention, 1, 512, 1024),
+    "top-p, 32 rows": partial(top_p, 32),
+}
+
+
+def main(layers: int = 30, repeats: int = 15) -> None:
+    backends: list[Backend] = [ReferenceBackend(torch.device("cpu"), torch.float32), CpuBackend()]
+    rows, ceilings = [], []
+    for name, prepare in CASES.items():
+        works = [prepare(backend, layers) for backend in backends]
+        reference, tuned = (min(timeit.repeat(w.run, number=1, repeat=repeats)) for w in works)
+        rows.append((name, reference, tuned, works[0].operations, works[0].bytes_read))
+        ceilings.append(measure_ceilings())  # a low reading in a busy moment would flatter us
+    arithmetic, memory = map(max, zip(*ceilings, strict=True))
+    print(f"Ceilings: {arithmetic / 1e9:.0f} GFLOP/s and {memory / 1e9:.0f} GB/s. Times are in ms.")
+    print(f"{'':32}{'Reference':>10}{'Tuned':>8}{'Share of the limit':>20}")
+    for name, reference, tuned, operations, bytes_read in rows:
+        least = max(operations / arithmetic, bytes_read / memory)
+        print(f"{name:32}{1000 * reference:10.1f}{1000 * tuned:8.1f}{least / tuned:20.0%}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
