@@ -70,20 +70,22 @@ CASES: dict[str, Callable[[Backend, int], Work]] = {
 }
 
 
-def main(layers: int = 30, repeats: int = 15) -> None:
+def main(layers: int = 30, repeats: int = 30) -> None:
     backends: list[Backend] = [ReferenceBackend(torch.device("cpu"), torch.float32), CpuBackend()]
-    rows, ceilings = [], []
-    for name, prepare in CASES.items():
-        works = [prepare(backend, layers) for backend in backends]
-        reference, tuned = (min(timeit.repeat(w.run, number=1, repeat=repeats)) for w in works)
-        rows.append((name, reference, tuned, works[0].operations, works[0].bytes_read))
-        ceilings.append(measure_ceilings())  # a low reading in a busy moment would flatter us
+    pairs = {name: [make(ops, layers) for ops in backends] for name, make in CASES.items()}
+    seconds: dict[Work, list[float]] = {work: [] for pair in pairs.values() for work in pair}
+    ceilings = []
+    for _ in range(repeats):  # in rounds, so that a noisy minute does not hit one case alone
+        ceilings.append(measure_ceilings())
+        for work, times in seconds.items():
+            times.append(timeit.timeit(work.run, number=1))
     arithmetic, memory = map(max, zip(*ceilings, strict=True))
     print(f"Ceilings: {arithmetic / 1e9:.0f} GFLOP/s and {memory / 1e9:.0f} GB/s. Times are in ms.")
     print(f"{'':32}{'Reference':>10}{'Tuned':>8}{'Share of the limit':>20}")
-    for name, reference, tuned, operations, bytes_read in rows:
-        least = max(operations / arithmetic, bytes_read / memory)
-        print(f"{name:32}{1000 * reference:10.1f}{1000 * tuned:8.1f}{least / tuned:20.0%}")
+    for name, (plain, tuned) in pairs.items():
+        before, after = min(seconds[plain]), min(seconds[tuned])
+        least = max(tuned.operations / arithmetic, tuned.bytes_read / memory)
+        print(f"{name:32}{1000 * before:10.1f}{1000 * after:8.1f}{least / after:20.0%}")
 
 
 if __name__ == "__main__":
