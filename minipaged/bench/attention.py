@@ -12,7 +12,7 @@ from torch import Tensor
 from minipaged.models.base import ModelShape
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Backend
+from minipaged_kernels import Backend, Batch
 from minipaged_kernels.gpu.self_check import require_close
 
 BLOCK_SIZE = 16
@@ -45,6 +45,16 @@ def copy_bandwidth(device: torch.device, size: int) -> float:
     return 2 * size / time_call(lambda: target.copy_(source), device)
 
 
+def scattered_batch(sequences: int, queries: int, context: int) -> Batch:
+    """Equal sequences, each computing its last `queries` tokens, that fill a shuffled pool."""
+    tables = torch.randperm(sequences * context // BLOCK_SIZE).view(sequences, -1)
+    chunks = [
+        Chunk(Sequence([0] * context, block_table=table), context - queries, context)
+        for table in tables.tolist()
+    ]
+    return flatten(chunks, BLOCK_SIZE)
+
+
 def measure_attention(
     backend: Backend, shape: ModelShape, sequences: int, queries: int, context: int
 ) -> AttentionResult:
@@ -54,15 +64,12 @@ def measure_attention(
 
     q = random(shape.heads, queries)
     k, v = random(shape.kv_heads, context), random(shape.kv_heads, context)
-    tables = torch.randperm(sequences * context // BLOCK_SIZE).view(sequences, -1)
-    cache = backend.allocate_cache(tables.numel(), BLOCK_SIZE, shape.kv_heads, shape.head_size)
+    batch = scattered_batch(sequences, queries, context).on(backend)
+    blocks = batch.block_tables.flatten()
+    cache = backend.allocate_cache(len(blocks), BLOCK_SIZE, shape.kv_heads, shape.head_size)
     for pool, dense in zip(cache, (k, v), strict=True):
-        pool[tables.flatten()] = dense.view(pool.shape)
-    chunks = [
-        Chunk(Sequence([0] * context, block_table=table), context - queries, context)
-        for table in tables.tolist()
-    ]
-    batch, flat_q = flatten(chunks, BLOCK_SIZE).on(backend), q.flatten(0, 1)
+        pool[blocks] = dense.view(pool.shape)
+    flat_q = q.flatten(0, 1)
     contiguous = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
 
     def paged() -> Tensor:

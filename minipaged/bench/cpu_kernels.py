@@ -12,15 +12,14 @@ from typing import NamedTuple
 import torch
 import typer
 
-from minipaged.runner import flatten
-from minipaged.sequence import Chunk, Sequence
+from minipaged.bench.attention import BLOCK_SIZE, scattered_batch
 from minipaged_kernels import Backend, Draw
 from minipaged_kernels.cpu import CpuBackend
 from minipaged_kernels.cpu.ceilings import measure_ceilings
 from minipaged_kernels.reference import ReferenceBackend
 
 MATRICES = [(960, 576), (576, 576), (3072, 576), (576, 1536)]  # outputs, inputs
-HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE, VOCABULARY = 9, 3, 64, 16, 49152
+HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 9, 3, 64, 49152
 
 
 class Work(NamedTuple):
@@ -37,14 +36,11 @@ def matmul(rows: int, ops: Backend, layers: int) -> Work:
 
 
 def attention(sequences: int, new: int, length: int, ops: Backend, layers: int) -> Work:
-    tables = torch.randperm(sequences * length // BLOCK_SIZE).view(sequences, -1)
-    caches = [
-        ops.allocate_cache(tables.numel(), BLOCK_SIZE, KV_HEADS, HEAD_SIZE) for _ in range(layers)
-    ]
+    batch = scattered_batch(sequences, new, length).on(ops)
+    blocks = sequences * length // BLOCK_SIZE
+    caches = [ops.allocate_cache(blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE) for _ in range(layers)]
     for keys, values in caches:
         keys[:] = values[:] = 0.5
-    owners = [Sequence([0] * length, block_table=table) for table in tables.tolist()]
-    batch = flatten([Chunk(owner, length - new, length) for owner in owners], BLOCK_SIZE).on(ops)
     queries = ops.array(torch.randn(sequences * new, HEADS, HEAD_SIZE))
     return Work(
         lambda: [len(ops.attention(queries, cache, batch, 0.125)) for cache in caches],
