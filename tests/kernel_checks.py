@@ -123,8 +123,9 @@ def check_norms(backend, rows, size):
 def check_activations(backend, rows, size):
     torch.manual_seed(0)
     for activation, gated, scale in itertools.product(Activation, (False, True), (1, 40)):
-        # What multiplies the activation stays small, or it would magnify float32's own rounding.
-        scales = torch.tensor([scale, 1 if gated else scale]).repeat_interleave(size)
+        # A large gate magnifies the error of torch's own GELU on AVX-512 past the tolerance.
+        is_torchs = gated and activation == Activation.GELU and backend.name == "reference"
+        scales = torch.tensor([scale, 1 if is_torchs else scale]).repeat_interleave(size)
         ours, exact = pair(backend, rows, 2 * size, scale=scales)
         expected = EXACT.activate(exact, activation, gated)
         assert_close(backend, backend.activate(ours, activation, gated), expected)
