@@ -224,7 +224,7 @@ learn.show(trace, "5_trace")
 # vLLM's is `schedule` in `vllm/v1/core/sched/scheduler.py`.
 
 # %%
-learn.show_source("minipaged.scheduler:Scheduler")
+learn.show_source("minipaged.engine.scheduler:Scheduler")
 
 # %% [markdown]
 # ## The ladder

@@ -312,7 +312,7 @@ learn.show_source("minipaged.memory.manager:BlockManager")
 # %%
 from collections import Counter, defaultdict
 
-from minipaged.events import Stepped
+from minipaged.engine.events import Stepped
 from minipaged.learn.simulator import draw_arrivals
 
 PAPER = {  # % saved with 2 and with 6

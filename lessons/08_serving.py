@@ -124,7 +124,7 @@ learn.show(pictures.timelines(runs), "8_replicas")
 # whether the pool has blocks for the prompt. vLLM's server is in `vllm/entrypoints/openai/`.
 
 # %%
-learn.show_source("minipaged.serve.admission:Room")
+learn.show_source("minipaged.api.admission:AdmissionControl")
 
 # %% [markdown]
 # We start it here, with 4 seats and a queue of 4, and send larger and larger bursts over HTTP.

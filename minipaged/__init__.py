@@ -7,8 +7,11 @@ The names below are the public interface. Each is imported on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from minipaged import compat
+
 if TYPE_CHECKING:
-    from minipaged.llm import LLM
+    from minipaged.api.async_llm import AsyncLLM
+    from minipaged.api.llm import LLM
     from minipaged.outputs import (
         BeamSearchOutput,
         BeamSearchSequence,
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
         RequestOutput,
     )
     from minipaged.sampling.params import BeamSearchParams, SamplingParams
-    from minipaged.serve.async_llm import AsyncLLM
 
 __all__ = [
     "LLM",
@@ -34,11 +36,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "LLM": "llm",
-    "AsyncLLM": "serve.async_llm",
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
     "BeamSearchParams": "sampling.params",
     "SamplingParams": "sampling.params",
 }
+
+compat.install()
 
 
 def __getattr__(name: str) -> Any:

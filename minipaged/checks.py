@@ -1,13 +1,14 @@
-"""Argument checks whose errors say what was expected and what arrived."""
+"""Checks of arguments and options, and errors that say in one line what went wrong."""
 
 import dataclasses
 import difflib
 import functools
 import math
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_args
 
 T = TypeVar("T")
 
@@ -40,6 +41,31 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
         reject(name, " or ".join(map(repr, choices)), value)
 
 
+def option(default: Any, help: str | None = None, **limits: Any) -> Any:
+    """A dataclass field, limited by `choices` or by `low` and `high`. `help` is its flag's text."""
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+
+
+def option_type(field: dataclasses.Field[Any]) -> Any:
+    """`int`, for a field of `int | None`."""
+    return (get_args(field.type) or [field.type])[0]
+
+
+def check_options(options: Any) -> None:
+    """Check each `option` of a dataclass by its type and limits. Numbers become Python's own."""
+    for field in dataclasses.fields(options):
+        name, value = field.name, getattr(options, field.name)
+        if not field.metadata or (value is None and type(None) in get_args(field.type)):
+            continue
+        kind, limits = option_type(field), field.metadata["limits"]
+        if kind is bool:
+            flag(name, value)
+        elif kind in (int, float):
+            setattr(options, name, (integer if kind is int else number)(name, value, **limits))
+        elif limits:
+            one_of(name, value, **limits)
+
+
 def known_options(owner: str) -> Callable[[T], T]:
     """Make a dataclass answer an unknown keyword with a ValueError and a suggestion."""
 
@@ -64,3 +90,16 @@ def _between(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
     return f" of at least {low}" if low > -math.inf else ""
+
+
+@contextmanager
+def explain_failure(what: str) -> Iterator[None]:
+    """Readers of damaged files raise errors of every kind. Make each a one-line ValueError."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}: {summarise(error)}") from error
+
+
+def summarise(error: BaseException) -> str:
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:400] or type(error).__name__

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from minipaged.checks import explain_failure
 from minipaged.models.loading import Pretrained
-from minipaged.source import explain_failure
 
 TIE = 1e-4  # float32 sums in another order can swap two logits this close
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from harness import assert_matches_hf, harsh_llm, run_python
-from minipaged import devices, sizing, startup
 from minipaged.config import EngineConfig
-from minipaged.devices import FallbackWarning, choose_backend, choose_dtype
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
+from minipaged.runner import devices, sizing, startup
+from minipaged.runner.devices import FallbackWarning, choose_backend, choose_dtype
 from minipaged_kernels.reference import ReferenceBackend
 from tiny import tiny_model
 

@@ -10,8 +10,8 @@ from harness import as_prompt, references_for
 from minipaged import BeamSearchParams, learn
 from minipaged.learn import Decoder, Job, baselines, lesson
 from minipaged.learn.run import differences
+from minipaged.models.source import Source
 from minipaged.parity import load_reference, reference_beams, reference_greedy
-from minipaged.source import Source
 from minipaged.text.tokenizer import load_tokenizer
 from tiny import random_ids, tiny_model
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from harness import ROOT, as_prompt, drain, generate, greedy, harsh_llm, run_python
-from minipaged import LLM, SamplingParams, sizing
+from minipaged import LLM, SamplingParams
 from minipaged.models.base import ModelShape
+from minipaged.runner import sizing
 from tiny import VOCAB_SIZE, tiny_model
 
 BYTES_PER_BLOCK = 16 * ModelShape(2, 6, 2, 12, 72, VOCAB_SIZE).kv_bytes_per_token(torch.float32)

@@ -207,7 +207,7 @@ def test_no_network(dead_endpoint, tmp_path):
 
 @pytest.mark.hub
 def test_what_we_downloaded_ourselves_is_found_offline(dead_endpoint, tmp_path):
-    script = "from minipaged.source import Source; import sys"
+    script = "from minipaged.models.source import Source; import sys"
     script += "; print(Source(sys.argv[1], None, False).file('generation_config.json'))"
     online = run_python("-c", script, DEFAULT_MODEL, HF_HUB_CACHE=str(tmp_path))
     assert online.stdout.startswith(str(tmp_path)), online.stderr

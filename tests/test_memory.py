@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from minipaged.engine.scheduler import Scheduler
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.pool import BlockPool
-from minipaged.scheduler import Scheduler
 from minipaged.sequence import Sequence
 
 

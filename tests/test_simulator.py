@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from harness import harsh_llm
 from minipaged.cli import app
+from minipaged.cli.plan import parse_size
 from minipaged.learn.reserving import BuddyAllocator
 from minipaged.learn.simulator import SYSTEMS, Arrival, CostModel, draw_arrivals, simulate
-from minipaged.plan import parse_size
 from tiny import tiny_model
 
 

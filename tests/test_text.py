@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from harness import as_prompt, forcing, generate, greedy, harsh_llm
+from minipaged.models.source import Source
 from minipaged.parity import reference_greedy
-from minipaged.source import Source
 from minipaged.text.detokenizer import BROKEN, Detokenizer
 from minipaged.text.tokenizer import load_tokenizer
 from tiny import VOCAB_SIZE, byte_tokenizer, tiny_model

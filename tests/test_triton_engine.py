@@ -15,8 +15,8 @@ from harness import (
     harsh_llm,
     run_python,
 )
-from minipaged.graphs import GPU_SIZES, GraphRunner
 from minipaged.parity import load_reference, reference_greedy
+from minipaged.runner.graphs import GPU_SIZES, GraphRunner
 from minipaged.sequence import Chunk, Sequence
 from tiny import FAMILIES, random_ids, tiny_model
 

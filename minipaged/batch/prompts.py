@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minipaged import checks
-from minipaged.request import Request
+from minipaged.batch.text_files import open_text
+from minipaged.engine.request import Request
+from minipaged.engine.validator import Validator
 from minipaged.sampling.params import SamplingParams
 from minipaged.text.chat import chat_prompt
-from minipaged.text_files import open_text
-from minipaged.validator import Validator
 
 LONGEST_LINE = 2**22  # characters
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages")

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from minipaged.batch.prompts import Line, PromptFile
 from minipaged.batch.results import ResultFile
-from minipaged.engine import Engine
+from minipaged.engine.engine import Engine
 from minipaged.sampling.params import SamplingParams
 
 CACHED_TOKENS = 16_384  # enough to keep a common opening; the whole pool would fill with the rest

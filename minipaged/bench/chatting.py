@@ -13,10 +13,10 @@ from itertools import pairwise
 import numpy as np
 import typer
 
+from minipaged.api.async_llm import AsyncLLM
 from minipaged.models.checkpoint import find_weight_files
+from minipaged.models.source import Source
 from minipaged.sampling.params import SamplingParams
-from minipaged.serve.async_llm import AsyncLLM
-from minipaged.source import Source
 from minipaged_kernels.machine import peak_memory
 
 TURNS, SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 3, 64, 24, 48

@@ -18,8 +18,8 @@ from minipaged.bench.report import environment, throughput_table
 from minipaged.bench.shapes import SHAPES, decoder
 from minipaged.bench.workloads import Workload, uniform
 from minipaged.config import EngineConfig
-from minipaged.devices import FallbackWarning, choose_backend, choose_device, choose_dtype
 from minipaged.models.base import ModelShape
+from minipaged.runner.devices import FallbackWarning, choose_backend, choose_device, choose_dtype
 
 
 class Plan(NamedTuple):

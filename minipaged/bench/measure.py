@@ -17,8 +17,8 @@ from minipaged.bench import outside
 from minipaged.bench.report import Result
 from minipaged.bench.systems import SYSTEMS, Setup
 from minipaged.bench.workloads import Job
-from minipaged.devices import FallbackWarning
-from minipaged.source import Source
+from minipaged.models.source import Source
+from minipaged.runner.devices import FallbackWarning
 from minipaged.text.detokenizer import BROKEN, decode
 from minipaged.text.tokenizer import load_tokenizer
 from minipaged_kernels.machine import peak_memory

@@ -11,7 +11,7 @@ from minipaged.bench.processes import replica, router
 from minipaged.bench.url import Server
 from minipaged.bench.workloads import WORKLOADS
 from minipaged.config import DEFAULT_MODEL
-from minipaged.source import Source
+from minipaged.models.source import Source
 
 
 def main() -> None:

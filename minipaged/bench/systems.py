@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import transformers
 
+from minipaged.api.llm import LLM
 from minipaged.bench.workloads import Job
 from minipaged.config import EngineConfig
-from minipaged.devices import choose_device, choose_dtype
-from minipaged.llm import LLM
 from minipaged.parity import load_reference
+from minipaged.runner.devices import choose_device, choose_dtype
 from minipaged.sampling.params import SamplingParams
 
 # (jobs, the `perf_counter` time after which a slow peer gives up) -> each job's tokens so far

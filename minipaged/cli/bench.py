@@ -14,7 +14,7 @@ from rich.console import Console
 from minipaged import checks
 from minipaged.bench.workloads import WORKLOADS, Job, Workload
 from minipaged.cli.console import printable
-from minipaged.cli.options import ENGINE, Flags, flag_group
+from minipaged.cli.options import Flags, engine_flags, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
 HF_PEERS = ["hf", "hf-padded", "hf-continuous"]
@@ -35,7 +35,7 @@ ANY_VOCABULARY = 256
 
 @flag_group("openvino", OPENVINO)
 @flag_group("server", SERVER)
-@flag_group("engine", {name: flag for name, flag in ENGINE.items() if name != "tokenizer"})
+@engine_flags("tokenizer", "seed")
 def bench(
     model: Annotated[
         str | None, typer.Option("--model", "-m", help=f"Default: {DEFAULT_MODEL}.")
@@ -85,10 +85,10 @@ def bench(
     model, config = model or DEFAULT_MODEL, EngineConfig(**engine)
     systems = ["minipaged", *dict.fromkeys([*HF_PEERS * against, *(peer or ())])]
 
-    from minipaged.devices import choose_device
+    from minipaged.runner.devices import choose_device
 
     device = choose_device(config)  # before Transformers is imported
-    from minipaged.assembly import choose_max_model_len
+    from minipaged.api.assembly import choose_max_model_len
     from minipaged.bench.limit import describe_limit, speed_limit
     from minipaged.bench.measure import compare
     from minipaged.bench.report import environment, throughput_table
@@ -140,7 +140,7 @@ def _load_server(
     server = Server(url, api_key or os.environ.get("MINIPAGED_API_KEY"), served_model_name)
     vocab_size = ANY_VOCABULARY
     if model:
-        from minipaged.source import Source
+        from minipaged.models.source import Source
 
         vocab_size = Source(model, None, False).json("config.json").get("vocab_size", vocab_size)
     if (warm_up := server.stream(Job(list(range(8)), 4))).status != 200:

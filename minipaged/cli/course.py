@@ -8,7 +8,7 @@ import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import Model
-from minipaged.lesson_files import copy_lessons
+from minipaged.learn.lesson_files import copy_lessons
 
 
 def lessons(

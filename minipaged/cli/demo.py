@@ -26,7 +26,7 @@ MAX_TOKENS = 64
 @float32_engine_flags
 def demo(model: Model = DEFAULT_MODEL, *, engine: dict[str, Any]) -> None:
     """Stream a few prompts together, then show speed, memory and parity."""
-    from minipaged.llm import LLM
+    from minipaged.api.llm import LLM
     from minipaged.text.chat import chat_prompt
     from minipaged_kernels.machine import peak_memory
 

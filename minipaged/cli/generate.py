@@ -16,12 +16,12 @@ from minipaged.config import DEFAULT_MODEL
 from minipaged.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from minipaged.llm import LLM
+    from minipaged.api.llm import LLM
 
 MaxTokens = Annotated[int, typer.Option(help="The most new tokens in an answer.")]
 
 
-@engine_flags
+@engine_flags("seed")  # --seed is the sampling flag
 @sampling_flags
 def generate(
     prompts: Annotated[
@@ -87,7 +87,7 @@ def _generate_file(
         raise typer.Exit(1)
 
 
-@engine_flags
+@engine_flags("seed")  # --seed is the sampling flag
 @sampling_flags
 def chat(
     model: Model = DEFAULT_MODEL,
@@ -122,7 +122,7 @@ def load(
     model: str, engine: dict[str, Any], sampling: dict[str, Any]
 ) -> tuple["LLM", SamplingParams]:
     SamplingParams(**sampling)  # a bad flag should not cost a model load
-    from minipaged.llm import LLM
+    from minipaged.api.llm import LLM
 
     llm = LLM(model, **engine)
     defaults = llm.get_default_sampling_params()

@@ -1,49 +1,37 @@
-"""Flags that several commands share, declared once."""
+"""Flags that several commands share, made from the library's own declarations."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any
 
 import typer
+
+from minipaged import checks
+from minipaged.config import EngineConfig
+from minipaged.sampling.params import SamplingParams
 
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]  # name -> (type, help)
 
 Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face name or a folder.")]
 
-ENGINE: Flags = {
-    "tokenizer": (str, "A name or folder, if not the model's."),
-    "revision": (str, "The model's branch, tag or commit."),
-    "trust_remote_code": (bool, "Let the tokenizer run code from its repository."),
-    "dtype": (str, "auto, float32, bfloat16 or float16."),
-    "device": (str, "auto, cpu, cuda or cuda:N."),
-    "attention_backend": (str, "auto, cpu, triton or reference."),
-    "model_impl": (str, "auto, native or transformers."),
-    "tensor_parallel_size": (int, "Split the model over this many processes or GPUs."),
-    "enforce_eager": (bool, "Do not replay decode steps from graphs."),
-    "block_size": (int, "Tokens in a block, 1 to 256. Default: 16."),
-    "num_blocks": (int, "The pool's size in blocks."),
-    "kv_cache_memory_bytes": (int, "The pool's size in bytes."),
-    "gpu_memory_utilization": (float, "The share of the GPU to use. Default: 0.9."),
-    "enable_prefix_caching": (bool, "Reuse the K/V of repeated prefixes. Default: on."),
-    "max_model_len": (int, "The longest prompt plus output."),
-    "max_num_seqs": (int, "The most sequences in a step."),
-    "max_num_batched_tokens": (int, "The most tokens in a step."),
-    "preemption_mode": (str, "recompute or swap. Default: recompute."),
-    "swap_space": (float, "GiB of host memory for swapping. Default: up to 4."),
-}
+_FLAG_TYPES: dict[Any, Any] = {Any: str, Sequence[str]: list[str]}
 
-SAMPLING: Flags = {
-    "n": (int, "Answers for each prompt. Default: 1."),
-    "temperature": (float, "0 is greedy. Default: the model's generation config."),
-    "top_k": (int, "Keep the k most likely tokens."),
-    "top_p": (float, "Keep the most likely tokens that add up to p."),
-    "min_p": (float, "Drop tokens less likely than this share of the best."),
-    "repetition_penalty": (float, "Above 1 discourages tokens already seen."),
-    "seed": (int, "Makes sampling repeatable."),
-    "stop": (list[str], "End at this text. May be repeated."),
-}
+
+def flags_of(options: Any, without: Collection[str] = (), show_defaults: bool = True) -> Flags:
+    """A flag for each option of a dataclass that has a help text."""
+    flags = {}
+    for field in dataclasses.fields(options):
+        if (text := field.metadata.get("help")) and field.name not in without:
+            if choices := field.metadata["limits"].get("choices"):
+                text += f" One of {', '.join(choices)}."
+            if show_defaults and field.default:
+                text += f" Default: {'on' if field.default is True else field.default}."
+            kind = checks.option_type(field)
+            flags[field.name] = _FLAG_TYPES.get(kind, kind), text
+    return flags
 
 
 def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
@@ -75,5 +63,10 @@ def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
     return decorate
 
 
-engine_flags = flag_group("engine", ENGINE)
-sampling_flags = flag_group("sampling", SAMPLING)
+def engine_flags(*without: str) -> Callable[[Command], Command]:
+    """Every command needs text, or else sets `skip_tokenizer_init` itself."""
+    return flag_group("engine", flags_of(EngineConfig, {"skip_tokenizer_init", *without}))
+
+
+# Their defaults are those of the model's generation config.
+sampling_flags = flag_group("sampling", flags_of(SamplingParams, show_defaults=False))

@@ -1,12 +1,18 @@
-"""`minipaged plan`."""
+"""`minipaged plan`: how many users fit in a given memory, from a model's config alone."""
 
-from typing import Annotated
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from minipaged import checks
 from minipaged.config import EngineConfig
+
+if TYPE_CHECKING:
+    import torch
 
 
 def plan(
@@ -22,10 +28,9 @@ def plan(
     options = EngineConfig(max_model_len=max_model_len, block_size=block_size)
     import torch
 
-    from minipaged.assembly import choose_max_model_len
+    from minipaged.api.assembly import choose_max_model_len
     from minipaged.models.loading import Pretrained
     from minipaged.models.support import count_parameters
-    from minipaged.plan import capacity, parse_size
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
@@ -57,3 +62,38 @@ def plan(
     if weight_bytes >= size:
         print(f"The weights alone do not fit in {memory}.")
     print("An estimate of memory, not of speed. Leave 1 to 2 GB more for activations and Python.")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    weight_bytes: int
+    kv_bytes_per_token: int
+    slots: int  # tokens that fit beside the weights
+    users_reserving: int  # each sets a whole context aside
+    users_paged: int  # each holds the blocks of a typical request at its longest
+
+
+def capacity(
+    config: Any,
+    memory: int,
+    weight_bytes: int,
+    kv_dtype: "torch.dtype",
+    context: int,
+    typical_length: int,
+    block_size: int,
+) -> Capacity:
+    from minipaged.models.base import ModelShape
+
+    per_token = ModelShape.from_config(config).kv_bytes_per_token(kv_dtype)
+    slots = max(0, memory - weight_bytes) // per_token
+    blocks_each = -(-typical_length // block_size)
+    paged = slots // block_size // blocks_each
+    return Capacity(weight_bytes, per_token, slots, slots // context, paged)
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from "24GB" (powers of 1,000) or "24GiB" (powers of 1,024)."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        checks.reject("--memory", "a size such as 24GB or 512MiB", text)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])))

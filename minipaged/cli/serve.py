@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from minipaged import checks
-from minipaged.cli.options import ENGINE, flag_group
+from minipaged.cli.options import engine_flags
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
 logger = logging.getLogger("minipaged")
@@ -18,7 +18,7 @@ KEY_VARIABLE = "MINIPAGED_API_KEY"
 SERVE_EXTRA = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 
 
-@flag_group("engine", ENGINE | {"seed": (int, "Seeds the requests that bring no seed.")})
+@engine_flags()
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
@@ -55,8 +55,8 @@ def serve(
     with server.bind(host, port) as listener:
         if not api_key and not server.is_loopback(listener):
             logger.warning(f"There is no API key: anyone who can reach {host} may use this model.")
+        from minipaged.api.async_llm import AsyncLLM
         from minipaged.serve.app import make_app
-        from minipaged.serve.async_llm import AsyncLLM
         from minipaged.serve.intake import Intake
 
         llm = AsyncLLM(model, max_num_queued_reqs=max_num_queued_reqs, **engine)
@@ -75,7 +75,7 @@ def _read_template(given: str | None) -> str | None:
         return given
     if not Path(given).is_file():
         checks.reject("--chat-template", "a Jinja template or the path of one", given)
-    from minipaged.text_files import open_text
+    from minipaged.batch.text_files import open_text
 
     with open_text(Path(given)) as file:
         template = file.read()

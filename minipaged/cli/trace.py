@@ -11,7 +11,7 @@ from minipaged.config import DEFAULT_MODEL
 from minipaged.trace import record
 
 
-@engine_flags
+@engine_flags("seed")  # --seed is the sampling flag
 @sampling_flags
 def trace(
     prompts: Annotated[list[str], typer.Argument(help="The prompts to run together.")],

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from minipaged.cli.options import ENGINE, flag_group
+from minipaged.cli.options import engine_flags
 from minipaged.config import DEFAULT_MODEL
 from minipaged.outputs import RequestOutput
 from minipaged.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from minipaged.llm import LLM
+    from minipaged.api.llm import LLM
 
 PROMPTS = [
     "The capital of France is",
@@ -21,7 +21,7 @@ PROMPTS = [
 ]
 
 # The promise is made for float32 alone.
-float32_engine_flags = flag_group("engine", {k: v for k, v in ENGINE.items() if k != "dtype"})
+float32_engine_flags = engine_flags("dtype", "seed")
 
 
 @float32_engine_flags
@@ -34,7 +34,7 @@ def verify(
 ) -> None:
     """Check that a model gives Hugging Face's greedy tokens. Exits with 1 if it does not."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
-    from minipaged.llm import LLM
+    from minipaged.api.llm import LLM
 
     llm = LLM(model, dtype="float32", **engine)
     results = llm.generate(prompt or PROMPTS, params, use_tqdm=False)

@@ -1,14 +1,23 @@
-"""What the lessons stand on. It imports Transformers late, so lesson 4 can set Triton up first."""
+"""What the lessons use.
 
-from minipaged.learn import baselines, pictures, simulator
-from minipaged.learn.course import lesson, model_name, triton_device
-from minipaged.learn.decoder import Decoder, Job, Layer, load
-from minipaged.learn.display import show, show_source
-from minipaged.learn.exercises import check
-from minipaged.learn.ladder import climb_ladder
-from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
-from minipaged.learn.run import Run, check_parity, run_engine
-from minipaged.learn.serving import local_server
+Each name is imported on first use. So `minipaged lessons` does not wait for torch, and lesson 4 can
+set Triton up before Transformers imports it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minipaged.learn import baselines, pictures, simulator
+    from minipaged.learn.course import lesson
+    from minipaged.learn.decoder import Decoder, Job, Layer, load
+    from minipaged.learn.display import show, show_source
+    from minipaged.learn.environment import model_name, triton_device
+    from minipaged.learn.exercises import check
+    from minipaged.learn.ladder import climb_ladder
+    from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
+    from minipaged.learn.run import Run, check_parity, run_engine
+    from minipaged.learn.serving import local_server
 
 __all__ = [
     "Attention",
@@ -34,3 +43,28 @@ __all__ = [
     "simulator",
     "triton_device",
 ]
+
+_NAMES_BY_MODULE = {
+    "course": ["lesson"],
+    "decoder": ["Decoder", "Job", "Layer", "load"],
+    "display": ["show", "show_source"],
+    "environment": ["model_name", "triton_device"],
+    "exercises": ["check"],
+    "ladder": ["climb_ladder"],
+    "plug": ["Attention", "BlockAllocator", "Policy", "engine_with"],
+    "run": ["Run", "check_parity", "run_engine"],
+    "serving": ["local_server"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

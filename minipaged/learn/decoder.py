@@ -13,7 +13,7 @@ from torch import Tensor
 from minipaged.models.base import Model, ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
-from minipaged.source import Source
+from minipaged.models.source import Source
 from minipaged.text.tokenizer import encode, load_tokenizer
 from minipaged_kernels import Batch
 from minipaged_kernels.reference import ReferenceBackend, rotate

@@ -2,20 +2,16 @@
 
 import ast
 import io
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from minipaged.compat import MOVED_SOURCES
 from minipaged.learn import pictures
+from minipaged.learn.environment import in_notebook
 from minipaged.trace import Trace
 
 FOLDER = Path("figures")
-
-
-def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
 
 
 def show(thing: Any, name: str) -> None:
@@ -38,7 +34,7 @@ def show(thing: Any, name: str) -> None:
 
 def show_source(target: str) -> None:
     """The live source of "module:name". The module is not imported, as it may need Triton."""
-    module, name = target.split(":")
+    module, name = MOVED_SOURCES.get(target, target).split(":")
     spec = find_spec(module)
     if spec is None or spec.origin is None:
         raise ValueError(f"There is no module {module!r}.")

@@ -9,9 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from minipaged.checks import explain_failure
 from minipaged.learn.exercises import Verdict, grade
 from minipaged.learn.specifications import EXERCISES
-from minipaged.source import explain_failure
 
 SECONDS_PER_EXERCISE = 30
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from minipaged.api.llm import LLM
 from minipaged.learn import baselines
 from minipaged.learn.course import lesson
 from minipaged.learn.decoder import Decoder, Job
 from minipaged.learn.run import Run, differences, run_engine
-from minipaged.llm import LLM
 
 BLOCK_SIZE, NUM_BLOCKS = 4, 128
 REQUESTS = [  # prompt, new tokens, arrival

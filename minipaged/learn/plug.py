@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from minipaged.api.llm import LLM
+from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.decoder import Decoder
-from minipaged.llm import LLM
 from minipaged.memory.pool import BlockPool
-from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Batch, KVCache
 

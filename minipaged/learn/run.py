@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from minipaged.events import Stepped
+from minipaged.api.llm import LLM
+from minipaged.engine.events import Stepped
 from minipaged.learn.decoder import Decoder, Job
-from minipaged.llm import LLM
 from minipaged.sampling.params import SamplingParams
 from minipaged.trace.trace import letter
 

@@ -10,8 +10,8 @@ from minipaged.learn.decoder import Decoder
 @contextmanager
 def local_server(model: Decoder, **options: Any) -> Iterator[str]:
     """Yields its URL, on loopback. The options are those of `AsyncLLM`."""
+    from minipaged.api.async_llm import AsyncLLM
     from minipaged.serve.app import make_app  # late, as only this needs the `serve` extra
-    from minipaged.serve.async_llm import AsyncLLM
     from minipaged.serve.intake import Intake
     from minipaged.serve.server import serving_in_background
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minipaged import checks
+from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.reserving import ReservingManager, power_of_two
 from minipaged.memory.manager import BlockManager, Move
 from minipaged.memory.swap import SwappingBlockManager
-from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
 
 # OPT-13B on one 40 GB A100, and mean prompt and answer lengths (Kwon et al., arXiv 2309.06180).

@@ -7,7 +7,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from minipaged.source import Source, explain_failure
+from minipaged.checks import explain_failure
+from minipaged.models.source import Source
 
 
 class Checkpoint:

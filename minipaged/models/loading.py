@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from minipaged import checks
+from minipaged.checks import explain_failure
 from minipaged.models.base import Model
 from minipaged.models.checkpoint import Checkpoint, find_weight_files
 from minipaged.models.gpt2 import GPT2
 from minipaged.models.llama import Llama
+from minipaged.models.source import Source
 from minipaged.models.support import check_config, count_parameters
 from minipaged.models.weights import Weights
-from minipaged.source import Source, explain_failure
 from minipaged_kernels import Backend
 from minipaged_kernels.machine import available_memory
 

@@ -9,12 +9,12 @@ from typing import get_args, get_type_hints
 import numpy as np
 import torch
 
-from minipaged.graphs import on_device
-from minipaged.interrupts import uninterrupted
+from minipaged.engine.interrupts import uninterrupted
 from minipaged.memory.manager import Move
-from minipaged.mover import Mover
 from minipaged.parallel.group import Group, RankLostError
 from minipaged.runner import Runner, flatten
+from minipaged.runner.graphs import on_device
+from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
 from minipaged_kernels import Array, Batch
 

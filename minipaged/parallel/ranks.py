@@ -18,15 +18,15 @@ import torch
 import torch.distributed as dist
 
 from minipaged.config import EngineConfig
-from minipaged.devices import choose_dtype
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
+from minipaged.models.source import Source
 from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, follow
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.runner import Runner
-from minipaged.source import Source
-from minipaged.startup import start_runner
+from minipaged.runner.devices import choose_dtype
+from minipaged.runner.startup import start_runner
 
 EXIT_SECONDS = 5
 

@@ -18,10 +18,10 @@ def main() -> None:
     import torch.distributed as dist
 
     from minipaged.config import EngineConfig
-    from minipaged.devices import choose_device
     from minipaged.models.loading import Pretrained
     from minipaged.parallel.group import FOR_EVER
     from minipaged.parallel.ranks import Launch, serve_as_worker
+    from minipaged.runner.devices import choose_device
 
     logging.getLogger("minipaged").setLevel(logging.ERROR)  # rank 0 has said it all
     orders = json.loads(sys.argv[1])

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from minipaged.interrupts import uninterrupted
+from minipaged.engine.interrupts import uninterrupted
+from minipaged.engine.request import Choice
 from minipaged.outputs import Logprob, Logprobs
-from minipaged.request import Choice
 from minipaged.runner import Runner
 from minipaged.sequence import Chunk
 from minipaged_kernels import Array

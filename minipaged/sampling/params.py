@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minipaged import checks
+from minipaged.checks import option
 
 # (token ids so far [1, length], scores [1, vocabulary]) -> scores, as in Transformers.
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -17,58 +18,39 @@ MOST_BEAMS = 256
 @checks.known_options("SamplingParams")
 @dataclass(kw_only=True)
 class SamplingParams:
-    n: int = 1
-    seed: int | None = None
+    n: int = option(1, "Answers for each prompt.", low=1, high=MOST_SAMPLES)
+    seed: int | None = option(None, "Makes sampling repeatable.")
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float = option(1.0, "0 is greedy.", low=0)
+    top_k: int = option(0, "Keep the k most likely tokens.", low=-1)
+    top_p: float = option(1.0, "Keep the most likely tokens that add up to p.", low=0, high=1)
+    min_p: float = option(0.0, "Drop tokens below this share of the best.", low=0, high=1)
 
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    repetition_penalty: float = option(1.0, "Above 1 makes tokens already seen less likely.")
+    presence_penalty: float = option(0.0, low=-2, high=2)
+    frequency_penalty: float = option(0.0, low=-2, high=2)
     logit_bias: Mapping[int, float] | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
 
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    stop: str | Sequence[str] | None = None
+    max_tokens: int | None = option(16, low=1)
+    min_tokens: int = option(0, low=0)
+    stop: Sequence[str] | str | None = option(None, "End at this text. May be repeated.")
     stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
+    ignore_eos: bool = option(False)
 
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    include_stop_str_in_output: bool = option(False)
+    skip_special_tokens: bool = option(True)
+    logprobs: int | None = option(None, low=0)
+    prompt_logprobs: int | None = option(None, low=0)
 
     def __post_init__(self) -> None:
         """Check every field, and replace each collection with a copy in one standard form."""
-        self.n = checks.integer("n", self.n, 1, MOST_SAMPLES)
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed)
-
-        self.temperature = checks.number("temperature", self.temperature, 0)
-        self.top_k = checks.integer("top_k", self.top_k, -1)
-        self.top_p = checks.number("top_p", self.top_p, 0, 1)
-        self.min_p = checks.number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty)
+        checks.check_options(self)
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) <= 0:
                 checks.reject(name, "above 0 (1 turns it off)", getattr(self, name))
-
-        if self.max_tokens is not None:
-            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.min_tokens > (self.max_tokens or math.inf):
             checks.reject("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 0)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
-            checks.flag(name, getattr(self, name))
         self._copy_collections()
 
     def _copy_collections(self) -> None:
@@ -95,16 +77,13 @@ class SamplingParams:
 @checks.known_options("BeamSearchParams")
 @dataclass(kw_only=True)
 class BeamSearchParams:
-    beam_width: int = 4
-    max_tokens: int = 16
-    length_penalty: float = 1.0
-    ignore_eos: bool = False
+    beam_width: int = option(4, low=1, high=MOST_BEAMS)
+    max_tokens: int = option(16, low=1)
+    length_penalty: float = option(1.0, low=-10, high=10)
+    ignore_eos: bool = option(False)
 
     def __post_init__(self) -> None:
-        self.beam_width = checks.integer("beam_width", self.beam_width, 1, MOST_BEAMS)
-        self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
-        checks.flag("ignore_eos", self.ignore_eos)
+        checks.check_options(self)
 
 
 def _as_list(name: str, items: Any) -> list[Any]:

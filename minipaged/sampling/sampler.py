@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minipaged.request import Choice, Sample
+from minipaged.engine.request import Choice, Sample
 from minipaged.sampling.logprobs import rank_tokens
 from minipaged_kernels import Backend, Draw
 

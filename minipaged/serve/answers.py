@@ -7,8 +7,8 @@ import time
 import uuid
 from typing import Any
 
+from minipaged.engine.request import Request
 from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from minipaged.request import Request
 from minipaged.serve import protocol
 from minipaged.text.detokenizer import BROKEN, Detokenizer, decode, token_text
 

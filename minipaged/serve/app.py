@@ -10,10 +10,10 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from minipaged.serve.admission import QueueFullError
+from minipaged.api.admission import QueueFullError
+from minipaged.api.async_llm import AsyncLLM
+from minipaged.api.engine_thread import EngineStoppedError
 from minipaged.serve.answers import Answers
-from minipaged.serve.async_llm import AsyncLLM
-from minipaged.serve.engine_thread import EngineStoppedError
 from minipaged.serve.errors import ApiError
 from minipaged.serve.guards import BodyReader, RequireKey
 from minipaged.serve.intake import Intake

@@ -5,8 +5,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from minipaged.serve.admission import QueueFullError
-from minipaged.serve.engine_thread import EngineStoppedError
+from minipaged.api.admission import QueueFullError
+from minipaged.api.engine_thread import EngineStoppedError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

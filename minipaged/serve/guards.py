@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from minipaged.api.admission import QueueFullError
 from minipaged.serve import limits
-from minipaged.serve.admission import QueueFullError
 from minipaged.serve.errors import ApiError
 
 T = TypeVar("T")

@@ -6,14 +6,14 @@ import uuid
 from typing import Any
 
 from minipaged import checks
-from minipaged.request import Request
+from minipaged.engine.request import Request
+from minipaged.engine.validator import Prompt, Validator
 from minipaged.sampling.params import SamplingParams
 from minipaged.serve import limits, protocol
 from minipaged.serve.errors import ApiError
 from minipaged.text.chat import chat_prompt
 from minipaged.text.detokenizer import decode
 from minipaged.text.tokenizer import encode
-from minipaged.validator import Prompt, Validator
 
 
 class Intake:

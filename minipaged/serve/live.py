@@ -6,7 +6,7 @@ from importlib.resources import files
 from itertools import islice
 from typing import Any
 
-from minipaged.scheduler import Scheduler
+from minipaged.engine.scheduler import Scheduler
 from minipaged.trace.trace import COLOURS
 
 MOST_SLOTS_DRAWN = 2048

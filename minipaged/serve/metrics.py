@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from minipaged.events import Stepped
-from minipaged.request import Choice
-from minipaged.serve.async_llm import AsyncLLM
+from minipaged.api.async_llm import AsyncLLM
+from minipaged.engine.events import Stepped
+from minipaged.engine.request import Choice
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 LABEL = "model_name"

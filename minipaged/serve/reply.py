@@ -9,12 +9,12 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from minipaged.api.async_llm import AsyncLLM
+from minipaged.api.subscription import Subscription
+from minipaged.engine.request import Request
 from minipaged.outputs import RequestOutput
-from minipaged.request import Request
 from minipaged.serve.answers import Answers, Json
-from minipaged.serve.async_llm import AsyncLLM
 from minipaged.serve.errors import ApiError
-from minipaged.serve.subscription import Subscription
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -3,7 +3,8 @@
 from typing import Any, Protocol
 
 from minipaged import checks
-from minipaged.source import Source, explain_failure
+from minipaged.checks import explain_failure
+from minipaged.models.source import Source
 
 
 class Tokenizer(Protocol):

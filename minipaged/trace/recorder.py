@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest, letter
 
 if TYPE_CHECKING:
-    from minipaged.engine import Engine
-    from minipaged.events import Stepped
-    from minipaged.llm import LLM
-    from minipaged.request import Choice
+    from minipaged.api.llm import LLM
+    from minipaged.engine.engine import Engine
+    from minipaged.engine.events import Stepped
+    from minipaged.engine.request import Choice
     from minipaged.sequence import Chunk
 
 

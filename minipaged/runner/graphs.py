@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from minipaged.models.base import Model
-from minipaged.runner import Runner, flatten
+from minipaged.runner.runner import Runner, flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Array, Batch
 from minipaged_kernels.gpu.self_check import require_close

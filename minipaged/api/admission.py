@@ -1,14 +1,14 @@
 """Whether a newcomer can run, must wait, or is turned away."""
 
-from minipaged.engine import Engine
-from minipaged.request import Request
+from minipaged.engine.engine import Engine
+from minipaged.engine.request import Request
 
 
 class QueueFullError(RuntimeError):
     """There is no room to run a request, and none to keep it waiting."""
 
 
-class Room:
+class AdmissionControl:
     """What the scheduler has left, measured between steps and counted down until the next.
 
     So a newcomer gets its yes or no at once, however long the step in progress takes. Every

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from minipaged.models.base import Model
-from minipaged.mover import Mover
+from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
 from minipaged_kernels import Array, Batch
 

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from minipaged.engine.request import Request
 from minipaged.outputs import RequestOutput
-from minipaged.request import Request
 
 News = RequestOutput | Exception
 

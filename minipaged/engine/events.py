@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from minipaged.engine.request import Choice
 from minipaged.memory.manager import Move
-from minipaged.request import Choice
 from minipaged.sequence import Chunk, Sequence
 
 

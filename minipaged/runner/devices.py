@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from minipaged import checks
+from minipaged.checks import summarise
 from minipaged.config import EngineConfig
 from minipaged.models.base import ModelShape
-from minipaged.source import summarise
 from minipaged_kernels import Backend
 from minipaged_kernels.gpu import has_triton, use_interpreter
 from minipaged_kernels.gpu.self_check import check_kernels

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minipaged.engine.request import Choice, Request, Sample
 from minipaged.outputs import BeamSearchOutput, BeamSearchSequence, Logprobs
-from minipaged.request import Choice, Request, Sample
 from minipaged.sampling.params import BeamSearchParams
 from minipaged.text.detokenizer import decode
 

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from minipaged.engine import Engine
-from minipaged.serve.admission import Room
-from minipaged.serve.subscription import News, Subscription
-from minipaged.source import summarise
+from minipaged.api.admission import AdmissionControl
+from minipaged.api.subscription import News, Subscription
+from minipaged.checks import summarise
+from minipaged.engine.engine import Engine
 
 logger = logging.getLogger("minipaged")
 
@@ -108,7 +108,7 @@ class EngineThread:
         return False
 
     def _measure(self) -> None:
-        self.room = Room(self.engine, self._max_queued)
+        self.room = AdmissionControl(self.engine, self._max_queued)
         self.stats = self.engine.stats()
 
     def _enqueue(self, subscription: Subscription) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from minipaged import checks
-from minipaged.beams import BeamRequest
-from minipaged.request import Request
+from minipaged.engine.beams import BeamRequest
+from minipaged.engine.request import Request
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.tokenizer import Tokenizer, encode
 

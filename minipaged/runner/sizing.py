@@ -6,7 +6,7 @@ import torch
 
 from minipaged.config import EngineConfig
 from minipaged.models.base import Model
-from minipaged.runner import Runner
+from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Draw
 from minipaged_kernels.machine import available_memory

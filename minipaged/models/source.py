@@ -2,8 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,8 @@ from huggingface_hub import (
     hf_hub_url,
     try_to_load_from_cache,
 )
+
+from minipaged.checks import explain_failure, summarise
 
 NOT_OFFERED = (401, 403, 404)  # the hub does not tell a private model from a missing one
 
@@ -91,16 +91,3 @@ class Source:
             "it is not in the local cache, and Hugging Face cannot be reached "
             f"({summarise(error)}). Check the network, or give a folder."
         )
-
-
-@contextmanager
-def explain_failure(what: str) -> Iterator[None]:
-    """Readers of damaged files raise errors of every kind. Make each a one-line ValueError."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"{what}: {summarise(error)}") from error
-
-
-def summarise(error: BaseException) -> str:
-    return " ".join(str(error).strip().split("\n\n")[0].split())[:400] or type(error).__name__

@@ -4,15 +4,22 @@ from collections.abc import Callable
 
 import torch
 
+from minipaged.checks import summarise
 from minipaged.config import EngineConfig
-from minipaged.devices import choose_backend, choose_dtype, fall_back
-from minipaged.graphs import CPU_SIZES, GPU_SIZES, GraphRunner, cuda_graph_recorder, on_device
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
-from minipaged.runner import Runner
+from minipaged.models.source import Source
+from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
+from minipaged.runner.graphs import (
+    CPU_SIZES,
+    GPU_SIZES,
+    GraphRunner,
+    cuda_graph_recorder,
+    on_device,
+)
+from minipaged.runner.runner import Runner
+from minipaged.runner.sizing import choose_num_blocks, cpu_budget, gpu_budget
 from minipaged.sequence import Chunk, Sequence
-from minipaged.sizing import choose_num_blocks, cpu_budget, gpu_budget
-from minipaged.source import Source, summarise
 from minipaged_kernels import Draw
 
 

@@ -10,14 +10,14 @@ from typing import Any, Self, TypeVar, cast
 from tqdm.auto import tqdm
 
 from minipaged import checks
-from minipaged.assembly import build_engine
+from minipaged.api.assembly import build_engine
+from minipaged.api.turns import Turns
 from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.engine.request import Request
+from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
-from minipaged.request import Request
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.chat import Conversation, chat_prompt
-from minipaged.turns import Turns
-from minipaged.validator import Prompt
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 Inbox = dict[str, RequestOutput]  # for one caller: the newest unread output of each request

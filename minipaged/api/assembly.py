@@ -8,21 +8,21 @@ import torch
 
 from minipaged import checks
 from minipaged.config import EngineConfig
-from minipaged.devices import choose_device
-from minipaged.engine import Engine
+from minipaged.engine.engine import Engine
+from minipaged.engine.scheduler import Scheduler
+from minipaged.engine.validator import Validator
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.swap import SwappingBlockManager
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
+from minipaged.models.source import Source
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
+from minipaged.runner.devices import choose_device
+from minipaged.runner.sizing import choose_num_host_blocks
+from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
-from minipaged.scheduler import Scheduler
-from minipaged.sizing import choose_num_host_blocks
-from minipaged.source import Source
-from minipaged.startup import start_runner
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
-from minipaged.validator import Validator
 
 logger = logging.getLogger("minipaged")
 

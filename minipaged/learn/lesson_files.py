@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 _IS_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").is_file()
 LESSONS = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "lessons"
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 from minipaged import checks
-from minipaged.assembly import build_engine
+from minipaged.api.assembly import build_engine
+from minipaged.api.engine_thread import EngineStoppedError, EngineThread
+from minipaged.api.subscription import Subscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.engine.request import Request
+from minipaged.engine.validator import Prompt
 from minipaged.outputs import EngineStats, RequestOutput
-from minipaged.request import Request
 from minipaged.sampling.params import SamplingParams
-from minipaged.serve.engine_thread import EngineStoppedError, EngineThread
-from minipaged.serve.subscription import Subscription
-from minipaged.validator import Prompt
 
 
 class AsyncLLM:

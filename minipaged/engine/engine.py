@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 import torch
 
 from minipaged import checks
-from minipaged.events import Stepped
-from minipaged.interrupts import uninterrupted
+from minipaged.engine.events import Stepped
+from minipaged.engine.interrupts import uninterrupted
+from minipaged.engine.request import Choice, Request, Sample
+from minipaged.engine.scheduler import Scheduler
+from minipaged.engine.validator import Prompt, Validator
 from minipaged.memory.manager import Move
 from minipaged.outputs import EngineStats, RequestOutput
-from minipaged.request import Choice, Request, Sample
 from minipaged.runner import Runner
 from minipaged.sampling.logprobs import score_prompt
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.sampler import sample
-from minipaged.scheduler import Scheduler
 from minipaged.sequence import Chunk, Sequence
-from minipaged.validator import Prompt, Validator
 from minipaged_kernels import Array
 
 

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`, and how many callers share one engine."""

@@ -1,0 +1,1 @@
+"""The step, and who runs in it."""

@@ -1,0 +1,39 @@
+"""Where a lesson is running: in a notebook or as a script, and with or without Triton."""
+
+import argparse
+import os
+import sys
+
+import torch
+
+from minipaged_kernels.gpu import has_triton, use_interpreter
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def model_name(default: str) -> str:
+    """In a script, `--model` overrides the default. This also readies the console."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler announces itself
+    if in_notebook():
+        return default
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", default=default, help="any GPT-2 or Llama-family model")
+    return parser.parse_args().model
+
+
+def triton_device() -> str | None:
+    """Where Triton kernels can run: "cuda", "cpu" (in the interpreter), or None for nowhere."""
+    if not has_triton():
+        return None
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
+        return "cuda"
+    try:
+        use_interpreter()
+    except ValueError:  # Triton was imported before, with the interpreter off
+        return None
+    return "cpu"
