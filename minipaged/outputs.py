@@ -20,7 +20,7 @@ class CompletionOutput:
     token_ids: list[int]  # with the end token, as in Transformers
     logprobs: list[Logprobs] | None
     cumulative_logprob: float | None
-    finish_reason: str | None  # "stop", "length" or "error"; None while running
+    finish_reason: str | None  # "stop", "length", "error" or "abort"; None while running
     stop_reason: int | str | None  # the stop token or string that matched, or the error
 
 
@@ -40,7 +40,7 @@ class BeamSearchSequence:
     tokens: list[int]  # the prompt's too, and any end token
     text: str  # of all of them
     cum_logprob: float  # of the new tokens, with no length penalty
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "abort"
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class EngineStats:
     bytes_per_block: int
     used_blocks: int  # held by live requests; blocks that only the prefix cache keeps are free
     peak_used_blocks: int
-    running: int  # sequences: each sample and each beam is one
-    waiting: int
+    running: int  # sequences with blocks and a seat: each sample and each beam is one
+    waiting: int  # all the others: queued, paused, or not yet forked
     preemptions: int
     prefix_hit_tokens: int
     swaps: int  # the preemptions that saved their K/V

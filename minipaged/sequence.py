@@ -1,5 +1,6 @@
 """The unit of scheduling: a list of tokens, and how much of it has been computed."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 
@@ -29,6 +30,9 @@ class Sequence:
     num_cached_tokens: int | None = None
     # Logits are normally wanted for the last token alone. Prompt logprobs want earlier ones too.
     wants_logits_from: int | None = None
+    # For fair scheduling: whose it is, and how many sequences it will be once it has forked.
+    call_id: Hashable = None
+    seats: int = 1
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -36,10 +40,10 @@ class Sequence:
     @property
     def first_wanted_logits(self) -> int:
         """Tokens from here on must go through the model, even if their K/V is cached."""
-        return len(self) - 1 if self.wants_logits_from is None else self.wants_logits_from
+        return len(self.token_ids) - 1 if self.wants_logits_from is None else self.wants_logits_from
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """One sequence's share of a step: compute `token_ids[start:end]`."""
 
@@ -49,3 +53,7 @@ class Chunk:
 
     def __len__(self) -> int:
         return self.end - self.start
+
+    def logits_positions(self) -> range:
+        """The tokens whose logits are needed. In the middle of a prompt, there are usually none."""
+        return range(max(self.start, self.sequence.first_wanted_logits), self.end)

@@ -86,7 +86,7 @@ def gated_server(folder, **options):
     from minipaged.serve.server import serving_in_background
 
     llm, gate = AsyncLLM(folder, device="cpu", **{"num_blocks": 512} | options), Gate()
-    llm.thread.engine.listeners.append(gate)
+    llm.shared.engine.listeners.append(gate)
     with serving_in_background(make_app(llm, Intake(llm.validator, ["tiny"], None))) as url:
         server = Endpoint(url)
         server.llm, server.gate = llm, gate

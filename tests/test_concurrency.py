@@ -25,7 +25,7 @@ def llm(model):
     llm = AsyncLLM(model, device="cpu", skip_tokenizer_init=True, num_blocks=64)
     llm.gate = Gate()
     llm.gate.set()
-    llm.thread.engine.listeners.append(llm.gate)
+    llm.shared.engine.listeners.append(llm.gate)
     yield llm
     llm.gate.set()
     llm.close()
@@ -37,7 +37,7 @@ async def last(outputs):
 
 def test_concurrent_tasks_get_hugging_faces_tokens_from_another_thread(llm, model):
     threads = set()
-    llm.thread.engine.listeners.append(lambda _: threads.add(threading.current_thread()))
+    llm.shared.engine.listeners.append(lambda _: threads.add(threading.current_thread()))
 
     async def main():
         return await asyncio.gather(*(last(llm.generate(as_prompt(p), greedy(9))) for p in PROMPTS))
@@ -73,7 +73,7 @@ def test_cancelling_a_task_aborts_its_request(llm, is_inside):
         llm.gate.set()
         wait_until(lambda: llm.stats().used_blocks == 0)
 
-    llm.thread.engine.listeners.append(one_step_only)
+    llm.shared.engine.listeners.append(one_step_only)
     asyncio.run(main())
     assert len(steps) <= 2
 

@@ -33,7 +33,7 @@ def test_a_burst_fills_the_pool_and_shows_no_strangers_text(tiny_folder, page):
     from playwright.sync_api import expect
 
     with gated_server(tiny_folder, num_blocks=100) as server:
-        listeners = server.llm.thread.engine.listeners
+        listeners = server.llm.shared.engine.listeners
         listeners[listeners.index(server.gate)] = lambda _: server.gate.wait(0.1)  # slow motion
         stranger = server.send_only({"prompt": "xyzzy " * 9, "max_tokens": 30})
         page.goto(server.url)

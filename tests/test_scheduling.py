@@ -148,13 +148,13 @@ def test_an_abort_in_the_middle_of_a_step_waits_for_its_end(model):
 def test_the_output_of_an_interrupted_step_comes_with_the_next(model, monkeypatch):
     engine = harsh_llm(model).engine
     engine.add_request("a", as_prompt([1]), greedy(1))
-    update = engine._update
+    update = engine._commit
 
     def update_then_interrupt(*arguments):
         update(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(engine, "_update", update_then_interrupt)
+    monkeypatch.setattr(engine, "_commit", update_then_interrupt)
     with pytest.raises(KeyboardInterrupt):
         engine.step()
     assert drain(engine)["a"].finished

@@ -89,7 +89,7 @@ def test_when_the_engine_fails_everyone_is_told(tiny_folder):
     with gated_server(tiny_folder, max_num_seqs=1) as server:
         stream = server.client().completions.create(model="tiny", stream=True, **LONG)
         waiting = accepted(server, LONG)
-        server.llm.thread.engine.listeners.append(lambda _: 1 / 0)
+        server.llm.shared.engine.listeners.append(lambda _: 1 / 0)
         server.gate.set()
         with pytest.raises(openai.APIError, match="The engine failed: division by zero"):
             list(stream)

@@ -163,9 +163,9 @@ class EngineMachine(RuleBasedStateMachine):
         if hasattr(blocks, "host"):
             assert_balanced(blocks.host, map(blocks.host_table, scheduler.waiting))
         assert not any(each.block_table for each in scheduler.waiting)
-        live = [self.engine.choices[each] for each in [*scheduler.running, *scheduler.waiting]]
+        live = [self.engine.branches[each] for each in [*scheduler.running, *scheduler.waiting]]
         assert {choice.request.request_id for choice in live} == set(self.expected)
-        assert len(live) == len(self.engine.choices)
+        assert len(live) == len(self.engine.branches)
         for each in scheduler.running:
             unwritten = each.block_table[each.num_computed // blocks.block_size :]
             assert not any(block in blocks.cache for block in unwritten)

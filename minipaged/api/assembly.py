@@ -9,6 +9,7 @@ import torch
 from minipaged import checks
 from minipaged.config import EngineConfig
 from minipaged.engine.engine import Engine
+from minipaged.engine.fork_guard import note_model_load
 from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Validator
 from minipaged.memory.manager import BlockManager
@@ -32,6 +33,7 @@ TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
 
 @torch.no_grad()
 def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
+    note_model_load()
     device = choose_device(config)
     # Whatever can be refused from the description is refused before the weights are fetched.
     pretrained = Pretrained.open(

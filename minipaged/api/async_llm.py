@@ -4,16 +4,17 @@ import asyncio
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 from minipaged import checks
 from minipaged.api.assembly import build_engine
-from minipaged.api.engine_thread import EngineStoppedError, EngineThread
-from minipaged.api.subscription import Subscription
+from minipaged.api.engine_thread import EngineThread
+from minipaged.api.subscription import AsyncSubscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-from minipaged.engine.request import Request
+from minipaged.engine.choices import Request
+from minipaged.engine.fork_guard import refuse_if_forked
 from minipaged.engine.validator import Prompt
 from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.sampling.params import SamplingParams
@@ -27,11 +28,12 @@ class AsyncLLM:
     ) -> None:
         config = EngineConfig(**options)
         checks.integer("max_num_queued_reqs", max_num_queued_reqs or 0, 0)
-        self.thread = EngineThread(lambda: build_engine(model, config), max_num_queued_reqs)
-        self.validator = self.thread.engine.validator
-        self._live: dict[str, Subscription] = {}
+        self._thread = EngineThread(lambda: build_engine(model, config), max_num_queued_reqs)
+        self.shared = self._thread.shared
+        self.validator = self.shared.engine.validator
+        self._live: dict[str, AsyncSubscription] = {}
         self._tokenising: dict[object, str] = {}  # the ids of calls that are not yet queued
-        weakref.finalize(self, self.thread.close)  # also at exit, so that no step is cut short
+        weakref.finalize(self, self._thread.close)  # also at exit, so that no step is cut short
 
     async def generate(
         self,
@@ -40,6 +42,7 @@ class AsyncLLM:
         request_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the whole output so far as it grows. Cancelling or closing aborts the request."""
+        refuse_if_forked()
         request_id = uuid.uuid4().hex if request_id is None else request_id
         # Tokenising a long prompt would stall the loop, so even that is done elsewhere.
         make, call = self.validator.make_request, object()
@@ -50,7 +53,7 @@ class AsyncLLM:
             was_aborted = self._tokenising.pop(call, None) is None
         with self.subscribe([request]) as outputs, self._aborting_with_the_task(outputs):
             if was_aborted:
-                self.thread.abort(outputs)
+                self.shared.abort(outputs)
             async for output in outputs:
                 yield output
 
@@ -58,32 +61,31 @@ class AsyncLLM:
         """Its `generate` ends with finish_reason "abort". An unknown id is ignored."""
         self._tokenising = {k: name for k, name in self._tokenising.items() if name != request_id}
         if subscription := self._live.get(request_id):
-            self.thread.abort(subscription)
-            with suppress(EngineStoppedError):
-                await asyncio.wrap_future(self.thread.ask(lambda: None))
+            self.shared.abort(subscription)
+            await asyncio.wrap_future(self.shared.call(lambda: None))  # until that has been done
 
     @contextmanager
-    def subscribe(self, requests: list[Request]) -> Iterator[Subscription]:
+    def subscribe(self, requests: list[Request]) -> Iterator[AsyncSubscription]:
         """Queue all of these or none. However the block ends, they hold nothing afterwards."""
-        subscription = Subscription(requests)
+        subscription = AsyncSubscription(requests)
         for request_id in subscription.requests.keys() & self._live:
             raise ValueError(f"Request id {request_id!r} is in use. Choose another.")
-        self.thread.submit(subscription)
+        self.shared.submit(subscription)
         self._live |= dict.fromkeys(subscription.requests, subscription)
         try:
             yield subscription
         finally:
-            self.thread.abort(subscription)
+            self.shared.abort(subscription)
             for request_id in subscription.requests:
                 del self._live[request_id]
 
     @contextmanager
-    def _aborting_with_the_task(self, subscription: Subscription) -> Iterator[None]:
+    def _aborting_with_the_task(self, subscription: AsyncSubscription) -> Iterator[None]:
         """A task cancelled between two outputs raises outside our generator, and may keep it."""
 
         def abort_if_cancelled(task: asyncio.Task[Any]) -> None:
             if task.cancelled():
-                self.thread.abort(subscription)
+                self.shared.abort(subscription)
 
         task = asyncio.current_task()
         assert task is not None
@@ -95,7 +97,7 @@ class AsyncLLM:
 
     def stats(self) -> EngineStats:
         """As they were before the step in progress."""
-        return self.thread.stats
+        return self.shared.stats()
 
     def get_tokenizer(self) -> Any:
         return self.validator.require_tokenizer("get_tokenizer")
@@ -105,7 +107,7 @@ class AsyncLLM:
 
     def close(self) -> None:
         """Wait for the step in progress, fail every request, and free the weights and the pool."""
-        self.thread.close()
+        self._thread.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,27 +1,28 @@
-"""The library's front: text in, text out."""
+"""`LLM`: text in, text out."""
 
 import dataclasses
 import uuid
 from collections import abc
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from typing import Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
 from minipaged import checks
 from minipaged.api.assembly import build_engine
-from minipaged.api.turns import Turns
+from minipaged.api.shared_engine import SharedEngine
+from minipaged.api.subscription import Subscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-from minipaged.engine.request import Request
+from minipaged.engine.interrupts import defer_interrupts
+from minipaged.engine.request import BaseRequest
 from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.chat import Conversation, chat_prompt
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
-Inbox = dict[str, RequestOutput]  # for one caller: the newest unread output of each request
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=BaseRequest)
 
 
 class LLM:
@@ -33,8 +34,7 @@ class LLM:
 
     def __init__(self, model: Any = DEFAULT_MODEL, **options: Any) -> None:
         self.engine = build_engine(model, EngineConfig(**options))
-        self._turns = Turns()  # at the engine, so that any thread may call
-        self._inboxes: dict[str, Inbox] = {}
+        self._shared = SharedEngine(self.engine)  # so that any thread may call
 
     def generate(
         self,
@@ -98,7 +98,14 @@ class LLM:
         (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
         if request.params.n > 1:
             raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
-        return self._pieces(request)  # a generator of its own, so that bad input fails at this call
+        shown = ""
+
+        def new_text(result: RequestOutput) -> str:
+            nonlocal shown
+            start, shown = len(shown), result.outputs[0].text
+            return shown[start:]
+
+        return self._shared.follow(Subscription([request]), new_text)
 
     def get_tokenizer(self) -> Any:
         return self.engine.validator.require_tokenizer("get_tokenizer")
@@ -108,13 +115,11 @@ class LLM:
         return dataclasses.replace(self.engine.validator.default_params)
 
     def reset_prefix_cache(self) -> None:
-        with self._turns:
-            self.engine.reset_prefix_cache()
+        self._shared.call_and_wait(self.engine.reset_prefix_cache)
 
     def close(self) -> None:
         """Abort every request, and free the weights and the pool."""
-        with self._turns:
-            self.engine.close()
+        self._shared.close_engine()
 
     def __enter__(self) -> Self:
         return self
@@ -122,60 +127,21 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, requests: abc.Sequence[Request], use_tqdm: bool) -> None:
-        unfinished = {request.request_id: request for request in requests}
+    @defer_interrupts()  # `follow` raises a Ctrl-C between steps, and never inside tqdm's lock
+    def _run(self, requests: abc.Sequence[BaseRequest], use_tqdm: bool) -> None:
         bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
-        num_tokens = 0
-        with bar, self._queued(requests) as inbox:
-            while unfinished and (outputs := self._next_outputs(inbox)):
-                finished = [unfinished.pop(out.request_id) for out in outputs if out.finished]
-                for request in finished:
-                    if request.error:
-                        request.error.add_note(f"Raised for prompts[{requests.index(request)}].")
-                        raise request.error
-                num_tokens += sum(not o.finish_reason for out in outputs for o in out.outputs)
-                rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
-                bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
-                bar.update(len(finished))
-
-    def _pieces(self, request: Request) -> Generator[str, None, None]:
-        shown = 0
-        with self._queued([request]) as inbox:
-            while outputs := self._next_outputs(inbox):
-                if piece := outputs[-1].outputs[0].text[shown:]:
-                    shown += len(piece)
-                    yield piece
-                if outputs[-1].finished:
-                    break
-        if request.error:
-            raise request.error
-
-    def _next_outputs(self, inbox: Inbox) -> list[RequestOutput]:
-        """Step until there is news for this caller. Other threads and streams step too."""
-        while not inbox:
-            with self._turns:
-                if inbox or not self.engine.has_unfinished_requests():
-                    break  # another thread's step has filled it, or its requests were aborted
-                for output in self.engine.step():
-                    if output.request_id in self._inboxes:
-                        self._inboxes[output.request_id][output.request_id] = output
-        return [inbox.pop(request_id) for request_id in list(inbox)]
-
-    @contextmanager
-    def _queued(self, requests: abc.Sequence[Request]) -> Iterator[Inbox]:
-        """However the block ends, even by Ctrl-C, these requests hold nothing afterwards."""
-        inbox: Inbox = {}
+        subscription, num_tokens = Subscription(requests, final_only=True), 0
         try:
-            with self._turns:
-                for request in requests:
-                    self._inboxes[request.request_id] = inbox
-                    self.engine.enqueue(request)
-            yield inbox
-        finally:
-            with self._turns:
-                self.engine.abort_request(request.request_id for request in requests)
-                for request in requests:
-                    self._inboxes.pop(request.request_id, None)
+            with bar, closing(self._shared.follow(subscription)) as outputs:
+                for result in outputs:
+                    num_tokens += sum(len(output.token_ids) for output in result.outputs)
+                    rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
+                    bar.set_postfix_str(f"{rate:.0f} tokens/s" * bool(rate), refresh=False)
+                    bar.update()
+        except Exception as error:
+            for index in (i for i, request in enumerate(requests) if request.error is error):
+                error.add_note(f"Raised for prompts[{index}].")
+            raise
 
 
 def _make_requests(

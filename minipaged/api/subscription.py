@@ -1,46 +1,74 @@
-"""Where a caller on an event loop waits for its requests' outputs."""
+"""One call's requests, and the outputs that its caller has yet to read."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
 
-from minipaged.engine.request import Request
+from minipaged.engine.request import BaseRequest
 from minipaged.outputs import RequestOutput
-
-News = RequestOutput | Exception
 
 
 class Subscription:
-    """Each output holds all the earlier ones, so only the newest is kept.
+    """Each output holds all the earlier ones, so only a request's newest is kept.
 
     A caller that reads slowly, or not at all, therefore delays nobody and piles nothing up.
     """
 
-    def __init__(self, requests: list[Request]) -> None:
+    def __init__(self, requests: Sequence[BaseRequest], final_only: bool = False) -> None:
         self.requests = {request.request_id: request for request in requests}
-        self.loop = asyncio.get_running_loop()
-        self._unread: dict[str, RequestOutput] = {}
+        self.final_only = final_only
+        self.num_unfinished = len(self.requests)  # as far as the caller has read
+        # One thread may post while another takes: each does one atomic operation on these.
+        self._unread: OrderedDict[str, RequestOutput] = OrderedDict()
         self._failure: Exception | None = None
-        self._has_news = asyncio.Event()
 
-    def post(self, news: News) -> None:
-        """Call on the subscription's own loop."""
-        if isinstance(news, Exception):
-            self._failure = news
+    def post(self, output: RequestOutput | Exception) -> None:
+        if isinstance(output, Exception):
+            self._failure = output
         else:
-            self._unread[news.request_id] = news
-        self._has_news.set()
+            self._unread[output.request_id] = output
+
+    def is_ready(self) -> bool:
+        return bool(self._unread or self._failure)
+
+    def take(self) -> RequestOutput:
+        """Call when it `is_ready`. Raises the error of a request that has failed."""
+        if self._failure and not self._unread:
+            raise self._failure
+        request_id, output = self._unread.popitem(last=False)
+        if error := self.requests[request_id].error:
+            raise error
+        self.num_unfinished -= output.finished
+        return output
+
+
+class AsyncSubscription(Subscription):
+    def __init__(self, requests: Sequence[BaseRequest]) -> None:
+        super().__init__(requests)
+        self.loop = asyncio.get_running_loop()
+        self.posted = asyncio.Event()
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
-        unfinished = len(self.requests)
-        while unfinished:
-            if self._unread:
-                output = self._unread.pop(next(iter(self._unread)))
-                if error := self.requests[output.request_id].error:
-                    raise error
-                unfinished -= output.finished
-                yield output
-            elif self._failure:
-                raise self._failure
+        while self.num_unfinished:
+            if self.is_ready():
+                yield self.take()
             else:
-                self._has_news.clear()
-                await self._has_news.wait()
+                self.posted.clear()
+                await self.posted.wait()
+
+
+def wake_readers(subscriptions: Iterable[Subscription]) -> None:
+    """One wake-up for each event loop, rather than one for each token."""
+    by_loop = defaultdict(list)
+    for subscription in subscriptions:
+        if isinstance(subscription, AsyncSubscription):
+            by_loop[subscription.loop].append(subscription.posted)
+    for loop, events in by_loop.items():
+        with suppress(RuntimeError):  # that loop has been closed
+            loop.call_soon_threadsafe(_set_all, events)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

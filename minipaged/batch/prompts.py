@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from minipaged import checks
 from minipaged.batch.text_files import open_text
-from minipaged.engine.request import Request
+from minipaged.engine.choices import Request
 from minipaged.engine.validator import Validator
 from minipaged.sampling.params import SamplingParams
 from minipaged.text.chat import chat_prompt

@@ -40,7 +40,7 @@ def run_batch(
                 except ValueError as error:
                     report(line, error)
                 else:
-                    engine.enqueue(request)
+                    engine.enqueue(request, call_id=prompts)  # the whole file is one call
                     live[request.request_id] = line, user_id
             if not live:
                 return num_bad

@@ -49,7 +49,7 @@ def main(model: str, users: int = 8, thinking: float = 10) -> None:
     with closing(AsyncLLM(model, skip_tokenizer_init=True)) as llm:
         print(f"Loaded {checkpoint / 1e9:.2f} GB in {time.perf_counter() - start:.1f} s.")
         turns, stats = asyncio.run(everyone()), llm.stats()
-        pool = llm.thread.engine.scheduler.blocks.pool.num_touched * stats.bytes_per_block
+        pool = llm.shared.engine.scheduler.blocks.pool.num_touched * stats.bytes_per_block
     for name, seconds in {
         "First token": [times[1] - times[0] for times in turns],
         "Between tokens": [b - a for times in turns for a, b in pairwise(times[1:])],

@@ -1,37 +1,99 @@
-"""The loop at the centre: schedule, run, sample, update."""
+"""The loop at the centre. A step is schedule, execute, commit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from minipaged import checks
 from minipaged.engine.events import Stepped
-from minipaged.engine.interrupts import uninterrupted
-from minipaged.engine.request import Choice, Request, Sample
+from minipaged.engine.executor import StepResult, execute
+from minipaged.engine.fork_guard import refuse_if_forked
+from minipaged.engine.interrupts import defer_interrupts
+from minipaged.engine.request import BaseRequest, Branch
 from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Prompt, Validator
 from minipaged.memory.manager import Move
 from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.runner import Runner
-from minipaged.sampling.logprobs import score_prompt
 from minipaged.sampling.params import SamplingParams
-from minipaged.sampling.sampler import sample
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Array
 
 
 class Engine:
+    """For one thread at a time. `api/shared_engine.py` lets many callers share it."""
+
     def __init__(self, validator: Validator, scheduler: Scheduler, runner: Runner) -> None:
         self.validator = validator
         self.scheduler = scheduler
         self.runner = runner
         self.listeners: list[Callable[[Stepped], None]] = []
-        self._requests: dict[str, Request] = {}
-        self.choices: dict[Sequence, Choice] = {}
-        self._advanced: dict[str, Request] = {}  # since outputs were last handed out
+        self.requests: dict[str, BaseRequest] = {}
+        self.branches: dict[Sequence, Branch] = {}
+        self.advanced: dict[str, BaseRequest] = {}  # since outputs were last handed out
+        self.executing: list[Chunk] = []  # after a failure, these are the chunks that it hit
         self._aborts: list[str] = []
-        self._stepping = False
-        self._closed = False
+        self._is_busy = self._is_closed = False
+
+    def step(self) -> list[RequestOutput]:
+        """Run one forward pass. Returns the whole output so far of each request that advanced."""
+        self.run_step()
+        outputs = [request.output() for request in list(self.advanced.values())]
+        self.advanced.clear()
+        return outputs
+
+    def run_step(self) -> None:
+        refuse_if_forked()
+        with self._busy(), torch.no_grad():
+            self.executing = []
+            chunks = self.scheduler.schedule()
+            moves = self.scheduler.blocks.take_moves()
+            self.runner.mover.move(moves)
+            if chunks:
+                self._commit(chunks, moves, self._execute(chunks))
+
+    def _execute(self, chunks: list[Chunk]) -> StepResult:
+        self.executing = chunks
+        with defer_interrupts(unless_repeated=True):  # a user's logits processor may never return
+            result = execute(chunks, self.branches, self.runner, self.scheduler.max_num_seqs)
+        self.executing = []
+        return result
+
+    def _commit(self, chunks: list[Chunk], moves: list[Move], result: StepResult) -> None:
+        for branch, entries in result.prompt_logprobs.items():
+            branch.commit_prompt_logprobs(entries)
+        for branch, samples in result.samples.items():
+            branch.commit(samples)
+        for chunk in chunks:
+            # A choice's newest token was drawn, not computed. A held beam has yet to draw one.
+            has_drawn = (
+                self.branches[chunk.sequence] in result.samples and not chunk.sequence.is_held
+            )
+            self.scheduler.mark_computed(chunk, len(chunk.sequence.token_ids) - has_drawn)
+
+        advanced = {branch.request.request_id: branch.request for branch in result.samples}
+        self.advanced |= advanced
+        forks: dict[Branch, list[Branch]] = {}
+        for request in advanced.values():
+            if new := request.after_step():  # samples split off, and beams are selected
+                self.branches |= {child.sequence: child for each in new.values() for child in each}
+                self.scheduler.fork({p.sequence: [c.sequence for c in new[p]] for p in new})
+                forks |= new
+        try:
+            for listener in self.listeners:
+                listener(Stepped(chunks, self.branches, result.samples.keys(), moves, forks))
+        finally:
+            for request in advanced.values():
+                if request.just_finished:
+                    self._free_finished(request)
+
+    def _free_finished(self, request: BaseRequest) -> None:
+        for branch in request.just_finished:
+            if self.branches.pop(branch.sequence, None):  # unless it was never forked
+                self.scheduler.remove(branch.sequence)
+        request.just_finished.clear()
+        if request.finished:
+            del self.requests[request.request_id]
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -39,131 +101,75 @@ class Engine:
         """Queue a request, or raise ValueError and queue nothing."""
         self.enqueue(self.validator.make_request(request_id, prompt, params))
 
-    @uninterrupted()
-    def enqueue(self, request: Request) -> None:
-        if self._closed:
+    @defer_interrupts()
+    def enqueue(self, request: BaseRequest, call_id: Hashable = None) -> None:
+        """Requests with one `call_id` are one call to the scheduler. By default, each is a call."""
+        if self._is_closed:
             raise ValueError("This LLM is closed. Make a new one.")
-        if request.request_id in self._requests:
+        if request.request_id in self.requests:
             raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
-        self._requests[request.request_id] = request
-        first = request.choices[0]
-        self.choices[first.sequence] = first
+        self.requests[request.request_id] = request
+        first = request.branches[0]
+        first.sequence.call_id = object() if call_id is None else call_id
+        self.branches[first.sequence] = first
         self.scheduler.add(first.sequence)
 
-    @torch.no_grad()
-    def step(self) -> list[RequestOutput]:
-        """Run one forward pass. Returns the whole output so far of each request that advanced.
-
-        Nothing counts as computed until the update, so a step cut short is simply done again.
-        """
-        try:
-            self._stepping = True
-            with uninterrupted():
-                chunks = self.scheduler.schedule()
-                moves = self.scheduler.blocks.take_moves()
-                self.runner.mover.move(moves)
-            if chunks:
-                hidden = self.runner.run(chunks)
-                samples = self._sample(chunks, hidden)
-                self._update(chunks, moves, samples)
-        finally:
-            self._stepping = False
-            self._carry_out_aborts()
-        outputs = [request.output() for request in self._advanced.values()]
-        self._advanced.clear()
-        return outputs
-
-    def _sample(self, chunks: list[Chunk], hidden: Array) -> dict[Choice, Sample]:
-        choices: list[Choice] = []
-        rows: list[int] = []
-        end = 0
-        for chunk in chunks:
-            choice = self.choices[chunk.sequence]
-            start, end = end, end + len(chunk)
-            if chunk.sequence.wants_logits_from is not None:
-                score_prompt(choice, chunk, hidden[start:end], self.runner)
-            if chunk.end == len(chunk.sequence):  # only the last known token predicts a new one
-                takers = [choice, *choice.request.unforked]  # one prompt, n first tokens
-                choices += takers
-                rows += [end - 1] * len(takers)
-        samples: dict[Choice, Sample] = {}
-        for first in range(0, len(rows), self.scheduler.max_num_seqs):  # logits are large
-            part = slice(first, first + self.scheduler.max_num_seqs)
-            logits = self.runner.logits(hidden, rows[part])
-            samples |= sample(choices[part], logits, self.runner.backend)
-        return samples
-
-    @uninterrupted()
-    def _update(
-        self, chunks: list[Chunk], moves: list[Move], samples: dict[Choice, Sample]
-    ) -> None:
-        for chunk in chunks:
-            self.scheduler.mark_computed(chunk)
-        for choice, drawn in samples.items():
-            choice.advance(drawn)
-        advanced = {choice.request.request_id: choice.request for choice in samples}
-        self._advanced |= advanced
-        forks: dict[Choice, list[Choice]] = {}
-        for request in advanced.values():
-            forks |= request.branch()  # samples split off, and beams are selected
-        for parent, children in forks.items():
-            self.choices |= {child.sequence: child for child in children}
-            self.scheduler.fork(parent.sequence, [child.sequence for child in children])
-        for listener in self.listeners:
-            listener(Stepped(chunks, self.choices, samples.keys(), moves, forks))
-        for request in advanced.values():
-            self._retire_finished(request)
-
+    @defer_interrupts()
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests and free their blocks. Unknown and finished ids are ignored."""
         if not isinstance(request_ids, Iterable):
             checks.reject("request_ids", "a string or a list of strings", request_ids)
         self._aborts += [request_ids] if isinstance(request_ids, str) else request_ids
-        # The garbage collector can close an abandoned stream in the middle of a step.
-        if not self._stepping:
-            self._carry_out_aborts()
+        if not self._is_busy:
+            with self._busy():
+                pass
 
-    def _carry_out_aborts(self) -> None:
-        while self._aborts:
-            with uninterrupted():
-                request_id = self._aborts.pop()
-                self._advanced.pop(request_id, None)
-                if request := self._requests.get(request_id):
-                    for choice in request.choices:
-                        choice.finish_reason = choice.finish_reason or "abort"
-                    self._retire_finished(request)
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Ctrl-C and aborts wait for the end. A listener, or the garbage collector, may abort."""
+        with defer_interrupts():
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                try:
+                    while self._aborts:
+                        self._abort(self._aborts.pop())
+                finally:
+                    self._is_busy = False
 
-    def _retire_finished(self, request: Request) -> None:
-        for choice in request.choices:
-            if choice.finish_reason and self.choices.pop(choice.sequence, None):
-                self.scheduler.remove(choice.sequence)
-        if request.finished:
-            del self._requests[request.request_id]
+    def _abort(self, request_id: str) -> None:
+        self.advanced.pop(request_id, None)
+        if request := self.requests.get(request_id):
+            request.finish_all("abort")
+            self._free_finished(request)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests or self._advanced)
+        return bool(self.requests or self.advanced)
 
-    @uninterrupted()
+    @defer_interrupts()
     def reset_prefix_cache(self) -> None:
         self.scheduler.blocks.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         scheduler, blocks = self.scheduler, self.scheduler.blocks
+        seated = min(len(scheduler.running), scheduler.max_num_seqs)
         return EngineStats(
             num_blocks=blocks.pool.num_blocks,
             block_size=blocks.block_size,
             bytes_per_block=self.runner.bytes_per_block,
             used_blocks=blocks.pool.num_used,
             peak_used_blocks=blocks.pool.peak_used,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=seated,
+            waiting=scheduler.seats_wanted - seated,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             swaps=blocks.swaps,
             copies=blocks.copies,
         )
 
+    @defer_interrupts()
     def close(self) -> None:
-        self.abort_request(list(self._requests))
+        self.abort_request(list(self.requests))
         self.runner.close()
-        self._closed = True
+        self._is_closed = True

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from minipaged.engine.request import Choice
+from minipaged.engine.request import Branch
 from minipaged.memory.manager import Move
 from minipaged.sequence import Chunk, Sequence
 
@@ -16,7 +16,7 @@ class Stepped:
     """
 
     chunks: list[Chunk]
-    choices: Mapping[Sequence, Choice]  # of every live request, running or waiting
-    advanced: Collection[Choice]  # those that sampled
+    choices: Mapping[Sequence, Branch]  # every live choice and beam, running or waiting
+    advanced: Collection[Branch]  # those that sampled
     moves: list[Move]  # made before the forward pass
-    forks: Mapping[Choice, list[Choice]]  # made after it: parent -> children
+    forks: Mapping[Branch, list[Branch]]  # made after it: parent -> children

@@ -1,19 +1,17 @@
-"""The door. A request that passes here always finishes, so nothing behind it checks again."""
+"""Checks a prompt and its parameters, and turns them into a Request that is sure to finish."""
 
 import dataclasses
-import functools
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from minipaged import checks
 from minipaged.engine.beams import BeamRequest
-from minipaged.engine.request import Request
+from minipaged.engine.choices import Request
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.tokenizer import Tokenizer, encode
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
-R = TypeVar("R", bound=Request)
 
 
 class Validator:
@@ -38,46 +36,39 @@ class Validator:
     def make_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None
     ) -> Request:
-        return self._make(Request, request_id, prompt, params)
+        params = self._check_params(self.default_params if params is None else params)
+        fields = self._common_fields(request_id, prompt, params.max_tokens, params.ignore_eos)
+        fields["end_token_ids"] |= frozenset(params.stop_token_ids or ())
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        return Request(**fields, params=params, seed=seed)
 
     def make_beam_request(
-        self, request_id: str, prompt: Prompt, search: BeamSearchParams
+        self, request_id: str, prompt: Prompt, params: BeamSearchParams
     ) -> BeamRequest:
-        if not isinstance(search, BeamSearchParams):
-            checks.reject("params", "a BeamSearchParams", search)
-        search = dataclasses.replace(search)
+        if not isinstance(params, BeamSearchParams):
+            checks.reject("params", "a BeamSearchParams", params)
+        params = dataclasses.replace(params)
+        fields = self._common_fields(request_id, prompt, params.max_tokens, params.ignore_eos)
+        self._seeds.getrandbits(64)  # unused, but later requests' seeds depend on its being drawn
         # Enough candidates to fill the beams even if each beam's best are all end tokens.
-        candidates = search.beam_width * max(2, 1 + len(self.end_token_ids))
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=search.max_tokens,
-            ignore_eos=search.ignore_eos,
-            logprobs=min(candidates, self.vocab_size),
-        )
-        return self._make(functools.partial(BeamRequest, search=search), request_id, prompt, params)
+        count = min(params.beam_width * max(2, 1 + len(self.end_token_ids)), self.vocab_size)
+        return BeamRequest(**fields, params=params, num_candidates=count)
 
-    def _make(
-        self, kind: Callable[..., R], request_id: str, prompt: Prompt, params: SamplingParams | None
-    ) -> R:
+    def _common_fields(
+        self, request_id: str, prompt: Prompt, max_tokens: int | None, ignore_eos: bool
+    ) -> dict[str, Any]:
         if not isinstance(request_id, str):
             checks.reject("request_id", "a string", request_id)
-        params = self._check_params(self.default_params if params is None else params)
         text, token_ids = self._read_prompt(prompt)
         max_length = self._check_fit(len(token_ids))
-        token_ids = self.check_token_ids("the prompt", token_ids)
-        if params.max_tokens is not None:
-            max_length = min(max_length, len(token_ids) + params.max_tokens)
-        model_end_tokens = frozenset() if params.ignore_eos else self.end_token_ids
-        return kind(
-            request_id,
-            text,
-            token_ids,
-            params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            max_length=max_length,
-            end_token_ids=model_end_tokens.union(params.stop_token_ids or ()),
-            tokenizer=self.tokenizer,
-        )
+        return {
+            "request_id": request_id,
+            "prompt": text,
+            "prompt_token_ids": self.check_token_ids("the prompt", token_ids),
+            "max_length": min(max_length, len(token_ids) + (max_tokens or max_length)),
+            "end_token_ids": frozenset() if ignore_eos else self.end_token_ids,
+            "tokenizer": self.tokenizer,
+        }
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -9,7 +9,7 @@ from typing import get_args, get_type_hints
 import numpy as np
 import torch
 
-from minipaged.engine.interrupts import uninterrupted
+from minipaged.engine.interrupts import defer_interrupts
 from minipaged.memory.manager import Move
 from minipaged.parallel.group import Group, RankLostError
 from minipaged.runner import Runner, flatten
@@ -110,7 +110,7 @@ class _LeadMover(Mover):
 @contextmanager
 def _in_step(group: Group) -> Iterator[None]:
     """Ranks that part in the middle of a step can never meet again, so Ctrl-C must wait."""
-    with uninterrupted():
+    with defer_interrupts():
         try:
             yield
         except BaseException:

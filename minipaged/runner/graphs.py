@@ -71,6 +71,10 @@ class GraphRunner(Runner):
         eager = torch.as_tensor(super().run(decodes))
         require_close("A graph's replay", torch.as_tensor(self.run(decodes)), eager)
 
+    def check_health(self) -> None:
+        if self.backend.device.type == "cuda":
+            torch.cuda.synchronize(self.backend.device)  # raises if a kernel has broken the context
+
     def close(self) -> None:
         self.replays.clear()
         super().close()

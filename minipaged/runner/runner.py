@@ -37,7 +37,7 @@ class Runner:
         return torch.as_tensor(self.model.head(wanted)).float()
 
     def check_health(self) -> None:
-        """Raise if no step could run. Only a model split over ranks can fail while idle."""
+        """Raise if no step could run any more: a GPU has failed, or a rank is lost."""
 
     def close(self) -> None:
         """Give back the weights and the pool."""

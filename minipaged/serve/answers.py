@@ -7,7 +7,7 @@ import time
 import uuid
 from typing import Any
 
-from minipaged.engine.request import Request
+from minipaged.engine.choices import Request
 from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from minipaged.serve import protocol
 from minipaged.text.detokenizer import BROKEN, Detokenizer, decode, token_text
@@ -111,6 +111,7 @@ class CompletionAnswer(Answer):
         return text
 
     def _add_token(self, token_id: int, row: Logprobs | None) -> None:
+        assert self.request.tokenizer is not None
         # Tokens that are parts of characters all read alike. The most likely keeps the name.
         best = {entry.decoded_token: _finite(entry) for entry in reversed(_ranked(row or {}))}
         self.columns["tokens"].append(token_text(self.request.tokenizer, token_id))

@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 
 from minipaged.api.admission import QueueFullError
 from minipaged.api.async_llm import AsyncLLM
-from minipaged.api.engine_thread import EngineStoppedError
+from minipaged.api.shared_engine import EngineStoppedError
+from minipaged.sampling.sampler import NoTokenAllowedError
 from minipaged.serve.answers import Answers
 from minipaged.serve.errors import ApiError
 from minipaged.serve.guards import BodyReader, RequireKey
@@ -25,7 +26,7 @@ from minipaged.serve.reply import Reply
 def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its generated docs would load scripts from the network
     metrics = Metrics(llm, intake.names[0])
-    page, pool_view, started = live_page(), PoolView(llm.thread.engine.scheduler), int(time.time())
+    page, pool_view, started = live_page(), PoolView(llm.shared.engine.scheduler), int(time.time())
     take_in = BodyReader().read
 
     async def answer(request: Request, read: Callable[[bytes], Any]) -> Response:
@@ -63,7 +64,7 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if llm.thread.stopped:  # the cause is not for those without the key
+        if llm.shared.stopped:  # the cause is not for those without the key
             raise ApiError(503, "The engine has stopped.")
         return Response()
 
@@ -77,7 +78,8 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
 
     @app.get("/pool")
     async def pool() -> Response:
-        snapshot = await asyncio.wrap_future(llm.thread.ask(pool_view.snapshot))
+        llm.shared.require_running()
+        snapshot = await asyncio.wrap_future(llm.shared.call(pool_view.snapshot))
         return JSONResponse(snapshot | {"model": intake.names[0], "can_chat": intake.can_chat})
 
     async def refuse(_: Request, error: Exception) -> Response:
@@ -86,7 +88,7 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
     for kind in (
         ApiError,
         HTTPException,
-        ValueError,
+        NoTokenAllowedError,
         QueueFullError,
         EngineStoppedError,
         Exception,

@@ -6,7 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from minipaged.api.admission import QueueFullError
-from minipaged.api.engine_thread import EngineStoppedError
+from minipaged.api.shared_engine import EngineStoppedError
+from minipaged.sampling.sampler import NoTokenAllowedError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -26,7 +27,7 @@ class ApiError(Exception):
                 return error
             case HTTPException():
                 return cls(error.status_code, error.detail)
-            case ValueError():
+            case NoTokenAllowedError():
                 return cls(400, str(error))
             case QueueFullError():
                 return cls(429, str(error), code="queue_full")

@@ -6,7 +6,7 @@ import uuid
 from typing import Any
 
 from minipaged import checks
-from minipaged.engine.request import Request
+from minipaged.engine.choices import Request
 from minipaged.engine.validator import Prompt, Validator
 from minipaged.sampling.params import SamplingParams
 from minipaged.serve import limits, protocol

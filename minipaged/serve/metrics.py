@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from minipaged.api.async_llm import AsyncLLM
 from minipaged.engine.events import Stepped
-from minipaged.engine.request import Choice
+from minipaged.engine.request import Branch
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 LABEL = "model_name"
@@ -39,8 +39,8 @@ class Metrics:
         self.latency = histogram("e2e_request_latency", "From arrival to the last token.")
         labels = [LABEL, "finished_reason"]
         self.ended = Counter("minipaged:request_success", "Answers.", labels, registry=registry)
-        self._last_token: WeakKeyDictionary[Choice, float] = WeakKeyDictionary()
-        llm.thread.engine.listeners.append(self.on_step)
+        self._last_token: WeakKeyDictionary[Branch, float] = WeakKeyDictionary()
+        llm.shared.engine.listeners.append(self.on_step)
 
     def on_step(self, event: Stepped) -> None:
         now = time.monotonic()
@@ -48,7 +48,7 @@ class Metrics:
         for choice in event.advanced:
             if choice in self._last_token:
                 self.between_tokens.observe(now - self._last_token[choice])
-            elif choice.index == 0:
+            elif choice is choice.request.branches[0]:
                 self.first_token.observe(now - choice.request.arrival_time)
                 self.prompt_tokens.inc(choice.prompt_length)
                 self.queries.inc(choice.prompt_length)

@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from minipaged.api.async_llm import AsyncLLM
-from minipaged.api.subscription import Subscription
-from minipaged.engine.request import Request
+from minipaged.api.subscription import AsyncSubscription
+from minipaged.engine.choices import Request
 from minipaged.outputs import RequestOutput
 from minipaged.serve.answers import Answers, Json
 from minipaged.serve.errors import ApiError
@@ -45,12 +45,12 @@ class Reply(Response):
         if answering in done and (response := answering.result()):
             await response(scope, receive, send)
 
-    async def _whole(self, outputs: Subscription) -> Response | None:
+    async def _whole(self, outputs: AsyncSubscription) -> Response | None:
         async for result in outputs:
             self.answers.results[result.request_id] = result
         return await self._format(lambda: JSONResponse(self.answers.whole()), is_large=True)
 
-    async def _stream(self, outputs: Subscription, send: Send) -> Response | None:
+    async def _stream(self, outputs: AsyncSubscription, send: Send) -> Response | None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             async for result in outputs:

@@ -5,8 +5,9 @@ SentencePiece drops the space at the start of whatever it decodes. So each token
 together with a few before it, and the new text is the difference.
 """
 
-import functools
+from weakref import WeakKeyDictionary
 
+from minipaged.outputs import Logprob, Logprobs
 from minipaged.text.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # how the bytes of an unfinished character decode
@@ -62,11 +63,26 @@ def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool
     )
 
 
-@functools.lru_cache(maxsize=2**16)
+# Weak, so that it keeps no tokenizer alive.
+_token_texts: WeakKeyDictionary[Tokenizer, dict[int, str]] = WeakKeyDictionary()
+
+
 def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """One token as it reads inside a text: decoding it twice shows any space that was dropped."""
-    once, twice = decode(tokenizer, [token_id], False), decode(tokenizer, [token_id] * 2, False)
-    return " " + once if twice == f"{once} {once}" else once
+    texts = _token_texts.setdefault(tokenizer, {})
+    if token_id not in texts:
+        once, twice = decode(tokenizer, [token_id], False), decode(tokenizer, [token_id] * 2, False)
+        texts[token_id] = " " + once if twice == f"{once} {once}" else once
+    return texts[token_id]
+
+
+def with_token_texts(tokenizer: Tokenizer | None, logprobs: Logprobs) -> Logprobs:
+    if tokenizer is None:
+        return logprobs
+    return {
+        token_id: Logprob(entry.logprob, entry.rank, token_text(tokenizer, token_id))
+        for token_id, entry in logprobs.items()
+    }
 
 
 def token_labels(tokenizer: Tokenizer | None, token_ids: list[int]) -> list[str]:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from minipaged.api.llm import LLM
     from minipaged.engine.engine import Engine
     from minipaged.engine.events import Stepped
-    from minipaged.engine.request import Choice
+    from minipaged.engine.request import Branch
     from minipaged.sequence import Chunk
 
 
@@ -31,7 +31,7 @@ class Recorder:
         self.engine = engine
         self.blocks = engine.scheduler.blocks
         self.trace = Trace(self.blocks.block_size, self.blocks.pool.num_blocks)
-        self.numbers: dict[Choice, int] = {}
+        self.numbers: dict[Branch, int] = {}
         self.previous: dict[int, Row] = {}
         self.touched: set[int] = set()
 
@@ -76,10 +76,10 @@ class Recorder:
         self.previous = {row.request: row for row in rows}
         self._add_frame("; ".join(clauses), rows, list(event.moves))
 
-    def _name(self, choice: "Choice") -> str:
+    def _name(self, choice: "Branch") -> str:
         return letter(self.numbers[choice])
 
-    def _row(self, choice: "Choice", chunk: "Chunk | None", was_running: bool) -> Row:
+    def _row(self, choice: "Branch", chunk: "Chunk | None", was_running: bool) -> Row:
         sequence = choice.sequence
         host_table = self.blocks.host_table(sequence)
         if choice.finish_reason:
@@ -132,7 +132,7 @@ def _describe_new_block(name: str, before: Row, row: Row, event: "Stepped") -> l
 
 
 def _describe_prompt(
-    name: str, choice: "Choice", chunk: "Chunk", was_running: bool, was_swapped: bool
+    name: str, choice: "Branch", chunk: "Chunk", was_running: bool, was_swapped: bool
 ) -> str:
     is_complete = chunk.end >= choice.prompt_length and len(chunk.sequence) <= chunk.end + 1
     tokens = f"{len(chunk)} token{'s' * (len(chunk) > 1)}"

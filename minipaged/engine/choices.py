@@ -1,0 +1,143 @@
+"""A request for `n` sampled answers, its choices: what each has generated, and when it stops."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minipaged.engine.request import BaseRequest, Branch
+from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
+from minipaged.sampling.logprobs import PromptRow
+from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.penalties import start_token_counts
+from minipaged.sampling.sampler import Sample, SamplingRow
+from minipaged.text.detokenizer import Detokenizer, with_token_texts
+from minipaged.text.output_text import OutputText
+
+
+@dataclass(eq=False, kw_only=True)
+class Request(BaseRequest):
+    params: SamplingParams
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.branches = [Choice(self, index) for index in range(self.params.n)]
+        first, *self.unforked = self.branches
+        first.sequence.seats = self.params.n
+        self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
+        if self.params.prompt_logprobs is not None:
+            first.sequence.wants_logits_from = 0
+
+    def after_step(self) -> dict[Branch, list[Branch]]:
+        if self.error:
+            self.finish_all("error", f"{type(self.error).__name__}: {self.error}")
+        children, self.unforked = self.unforked, []
+        return {self.branches[0]: children} if children else {}
+
+    def detokenizer(self) -> Detokenizer | None:
+        if self.tokenizer is None:
+            return None
+        skip_special, is_text = self.params.skip_special_tokens, self.prompt is not None
+        return Detokenizer(self.tokenizer, self.prompt_token_ids, skip_special, is_text)
+
+    def output(self) -> RequestOutput:
+        # The prompt's lists are shared between snapshots: they are complete before the first.
+        return RequestOutput(
+            self.request_id,
+            self.prompt,
+            self.prompt_token_ids,
+            None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            [choice.output() for choice in self.branches],
+            self.finished,
+            self.branches[0].sequence.num_cached_tokens or 0,
+        )
+
+
+class Choice(Branch):
+    request: Request
+
+    def __init__(self, request: Request, index: int) -> None:
+        super().__init__(request, request.prompt_token_ids)
+        params = request.params
+        self.index = index
+        self.text = OutputText(
+            request.detokenizer(), params.stop, params.include_stop_str_in_output
+        )
+        self.counts = start_token_counts(params, request.prompt_token_ids)
+        self.logprobs: list[Logprobs] = []
+        self.cumulative_logprob = 0.0
+        self._output: CompletionOutput | None = None  # kept, as a paused choice does not change
+
+    def rows_at(self, position: int) -> list[tuple[Branch, Any]]:
+        """The logits at a position predict the token at the next."""
+        request, params, token_ids = self.request, self.request.params, self.sequence.token_ids
+        if position + 1 < self.prompt_length:
+            return [(self, PromptRow(token_ids[position + 1], params.prompt_logprobs or 0))]
+        is_too_short = position + 1 - self.prompt_length < params.min_tokens
+        banned = request.end_token_ids if is_too_short else ()
+        return [
+            (
+                c,
+                SamplingRow(
+                    params, token_ids, c.counts, position + 1, request.seed, c.index, banned
+                ),
+            )
+            for c in (self, *request.unforked)  # one prompt gives n first tokens
+        ]
+
+    def commit(self, samples: list[Sample]) -> None:
+        """Append tokens until one ends the answer. An error fails this request and no other."""
+        self._output = None
+        try:
+            for sample in samples:
+                if not self.finish_reason and not self.request.error:
+                    self._append(sample)
+        except Exception as error:
+            self.request.error = error
+
+    def _append(self, sample: Sample) -> None:
+        request, params, (token_id, logprobs, error) = self.request, self.request.params, sample
+        if error:
+            raise error
+        self.sequence.token_ids.append(token_id)
+        if self.counts:
+            self.counts.add(token_id)
+        if logprobs:
+            self.logprobs.append(with_token_texts(request.tokenizer, logprobs))
+            self.cumulative_logprob += logprobs[token_id].logprob
+
+        length = len(self.sequence.token_ids)
+        if token_id in request.end_token_ids:
+            if params.include_stop_str_in_output:
+                self.text.append(token_id, may_stop=False)
+            self._stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
+        elif stop := self.text.append(token_id, length - self.prompt_length >= params.min_tokens):
+            self._stop("stop", stop)
+        elif length >= request.max_length:
+            self._stop("length", None)
+
+    def _stop(self, finish_reason: str, stop_reason: int | str | None) -> None:
+        self.text.flush()
+        self.finish(finish_reason, stop_reason)
+
+    def commit_prompt_logprobs(self, entries: list[Logprobs]) -> None:
+        request = self.request
+        try:
+            entries = [with_token_texts(request.tokenizer, entry) for entry in entries]
+        except Exception as error:
+            request.error = error
+        request.prompt_logprobs += entries
+        scored = len(request.prompt_logprobs)
+        self.sequence.wants_logits_from = scored - 1 if scored < self.prompt_length else None
+
+    def output(self) -> CompletionOutput:
+        if self._output is None or self._output.finish_reason != self.finish_reason:
+            has_logprobs = self.request.params.logprobs is not None
+            self._output = CompletionOutput(
+                self.index,
+                self.text.visible,
+                self.token_ids,
+                list(self.logprobs) if has_logprobs else None,
+                self.cumulative_logprob if has_logprobs else None,
+                self.finish_reason,
+                self.stop_reason,
+            )
+        return self._output
