@@ -18,7 +18,8 @@ def reject(name: str, expected: str, value: Any) -> NoReturn:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not is_integer or not low <= int(value) <= high:
         reject(name, f"an integer{_between(low, high)}", value)
     return int(value)
 
@@ -53,17 +54,24 @@ def option_type(field: dataclasses.Field[Any]) -> Any:
 
 def check_options(options: Any) -> None:
     """Check each `option` of a dataclass by its type and limits. Numbers become Python's own."""
-    for field in dataclasses.fields(options):
-        name, value = field.name, getattr(options, field.name)
-        if not field.metadata or (value is None and type(None) in get_args(field.type)):
+    for name, kind, may_be_none, limits in _declared_options(options.__class__):
+        if (value := getattr(options, name)) is None and may_be_none:
             continue
-        kind, limits = option_type(field), field.metadata["limits"]
         if kind is bool:
             flag(name, value)
         elif kind in (int, float):
             setattr(options, name, (integer if kind is int else number)(name, value, **limits))
         elif limits:
             one_of(name, value, **limits)
+
+
+@functools.cache
+def _declared_options(cls: Any) -> list[tuple[str, Any, bool, dict[str, Any]]]:
+    return [
+        (each.name, option_type(each), type(None) in get_args(each.type), each.metadata["limits"])
+        for each in dataclasses.fields(cls)
+        if each.metadata
+    ]
 
 
 def known_options(owner: str) -> Callable[[T], T]:

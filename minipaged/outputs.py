@@ -13,7 +13,7 @@ class Logprob:
 Logprobs = dict[int, Logprob]  # at one position: the token there, and the most likely ones
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen: one is made for every token, and that would take four times as long
 class CompletionOutput:
     index: int
     text: str
@@ -24,7 +24,7 @@ class CompletionOutput:
     stop_reason: int | str | None  # the stop token or string that matched, or the error
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None

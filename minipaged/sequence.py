@@ -37,7 +37,6 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    @property
     def first_wanted_logits(self) -> int:
         """Tokens from here on must go through the model, even if their K/V is cached."""
         return len(self.token_ids) - 1 if self.wants_logits_from is None else self.wants_logits_from
@@ -56,4 +55,5 @@ class Chunk:
 
     def logits_positions(self) -> range:
         """The tokens whose logits are needed. In the middle of a prompt, there are usually none."""
-        return range(max(self.start, self.sequence.first_wanted_logits), self.end)
+        first = self.sequence.first_wanted_logits()
+        return range(first if first > self.start else self.start, self.end)

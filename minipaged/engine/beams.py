@@ -4,7 +4,7 @@ The rules are those of Transformers with `early_stopping=False`.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,8 @@ class Beam(Branch):
     candidates: Candidates  # for its next token, while it is held
     logprob = 0.0  # of all its new tokens
 
-    def rows_at(self, position: int) -> list[tuple[Branch, Any]]:
-        return [(self, BeamRow(self.request.num_candidates))]
+    def row_at(self, position: int) -> BeamRow:
+        return BeamRow(self.request.num_candidates)
 
     def commit(self, samples: list[Candidates]) -> None:
         """It takes no token yet: that depends on the other beams, which may run in a later step."""

@@ -1,7 +1,6 @@
 """A request for `n` sampled answers, its choices: what each has generated, and when it stops."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from minipaged.engine.request import BaseRequest, Branch
 from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
@@ -20,7 +19,7 @@ class Request(BaseRequest):
 
     def __post_init__(self) -> None:
         self.branches = [Choice(self, index) for index in range(self.params.n)]
-        first, *self.unforked = self.branches
+        first, self.unforked = self.branches[0], self.branches[1:]
         first.sequence.seats = self.params.n
         self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
         if self.params.prompt_logprobs is not None:
@@ -29,8 +28,10 @@ class Request(BaseRequest):
     def after_step(self) -> dict[Branch, list[Branch]]:
         if self.error:
             self.finish_all("error", f"{type(self.error).__name__}: {self.error}")
+        if not self.unforked:
+            return {}
         children, self.unforked = self.unforked, []
-        return {self.branches[0]: children} if children else {}
+        return {self.branches[0]: children}
 
     def detokenizer(self) -> Detokenizer | None:
         if self.tokenizer is None:
@@ -46,7 +47,7 @@ class Request(BaseRequest):
             self.prompt_token_ids,
             None if self.params.prompt_logprobs is None else self.prompt_logprobs,
             [choice.output() for choice in self.branches],
-            self.finished,
+            self.num_unfinished == 0,
             self.branches[0].sequence.num_cached_tokens or 0,
         )
 
@@ -66,22 +67,15 @@ class Choice(Branch):
         self.cumulative_logprob = 0.0
         self._output: CompletionOutput | None = None  # kept, as a paused choice does not change
 
-    def rows_at(self, position: int) -> list[tuple[Branch, Any]]:
+    def row_at(self, position: int) -> PromptRow | SamplingRow:
         """The logits at a position predict the token at the next."""
         request, params, token_ids = self.request, self.request.params, self.sequence.token_ids
-        if position + 1 < self.prompt_length:
-            return [(self, PromptRow(token_ids[position + 1], params.prompt_logprobs or 0))]
-        is_too_short = position + 1 - self.prompt_length < params.min_tokens
-        banned = request.end_token_ids if is_too_short else ()
-        return [
-            (
-                c,
-                SamplingRow(
-                    params, token_ids, c.counts, position + 1, request.seed, c.index, banned
-                ),
-            )
-            for c in (self, *request.unforked)  # one prompt gives n first tokens
-        ]
+        num_generated = position + 1 - self.prompt_length
+        if num_generated < 0:
+            return PromptRow(token_ids[position + 1], params.prompt_logprobs or 0)
+        banned = request.end_token_ids if num_generated < params.min_tokens else ()
+        seed, index = request.seed, self.index
+        return SamplingRow(params, token_ids, self.counts, position + 1, seed, index, banned)
 
     def commit(self, samples: list[Sample]) -> None:
         """Append tokens until one ends the answer. An error fails this request and no other."""
@@ -94,13 +88,13 @@ class Choice(Branch):
             self.request.error = error
 
     def _append(self, sample: Sample) -> None:
-        request, params, (token_id, logprobs, error) = self.request, self.request.params, sample
-        if error:
-            raise error
+        request, params, token_id = self.request, self.request.params, sample.token_id
+        if sample.error:
+            raise sample.error
         self.sequence.token_ids.append(token_id)
         if self.counts:
             self.counts.add(token_id)
-        if logprobs:
+        if logprobs := sample.logprobs:
             self.logprobs.append(with_token_texts(request.tokenizer, logprobs))
             self.cumulative_logprob += logprobs[token_id].logprob
 
@@ -134,7 +128,7 @@ class Choice(Branch):
             self._output = CompletionOutput(
                 self.index,
                 self.text.visible,
-                self.token_ids,
+                self.sequence.token_ids[self.prompt_length :],
                 list(self.logprobs) if has_logprobs else None,
                 self.cumulative_logprob if has_logprobs else None,
                 self.finish_reason,

@@ -62,16 +62,15 @@ class Engine:
     def _commit(self, chunks: list[Chunk], moves: list[Move], result: StepResult) -> None:
         for branch, entries in result.prompt_logprobs.items():
             branch.commit_prompt_logprobs(entries)
+        advanced: dict[str, BaseRequest] = {}
         for branch, samples in result.samples.items():
             branch.commit(samples)
+            advanced[branch.request.request_id] = branch.request
         for chunk in chunks:
             # A choice's newest token was drawn, not computed. A held beam has yet to draw one.
-            has_drawn = (
-                self.branches[chunk.sequence] in result.samples and not chunk.sequence.is_held
-            )
-            self.scheduler.mark_computed(chunk, len(chunk.sequence.token_ids) - has_drawn)
+            sequence = chunk.sequence
+            self.scheduler.mark_computed(chunk, len(sequence.token_ids) - (not sequence.is_held))
 
-        advanced = {branch.request.request_id: branch.request for branch in result.samples}
         self.advanced |= advanced
         forks: dict[Branch, list[Branch]] = {}
         for request in advanced.values():

@@ -36,18 +36,22 @@ def execute(
     wanted = defaultdict(list)  # kind of row -> [(index in `hidden`, whose it is, the row)]
     end = 0
     for chunk in chunks:
-        end += chunk.end - chunk.start
+        branch, end = branches[chunk.sequence], end + chunk.end - chunk.start
         for position in chunk.logits_positions():
-            for branch, row in branches[chunk.sequence].rows_at(position):
-                wanted[type(row)].append((end - (chunk.end - position), branch, row))
+            row = branch.row_at(position)
+            wanted[type(row)].append((end - (chunk.end - position), branch, row))
+            if type(row) is SamplingRow:  # the end of one prompt gives n first tokens
+                for sibling in branch.request.unforked:
+                    wanted[SamplingRow].append((end - 1, sibling, sibling.row_at(position)))
 
     result = StepResult({}, {})
     for kind, entries in wanted.items():
         found = result.prompt_logprobs if kind is PromptRow else result.samples
         at_once = PROMPT_ROWS_AT_ONCE if kind is PromptRow else max_rows
         for first in range(0, len(entries), at_once):
-            indices, owners, rows = zip(*entries[first : first + at_once], strict=True)
-            values = READERS[kind](rows, runner.logits(hidden, list(indices)), runner.backend)
-            for branch, value in zip(owners, values, strict=True):
+            part = entries[first : first + at_once]
+            logits = runner.logits(hidden, [index for index, _, _ in part])
+            values = READERS[kind]([row for _, _, row in part], logits, runner.backend)
+            for (_, branch, _), value in zip(part, values, strict=True):
                 found.setdefault(branch, []).append(value)
     return result

@@ -19,8 +19,9 @@ class BaseRequest:
     tokenizer: Tokenizer | None
     arrival_time: float = field(default_factory=time.monotonic)
     error: Exception | None = None
-    # Only the first branch is queued. The others fork from it once the prompt is computed.
     branches: list[Any] = field(default_factory=list)
+    # Only the first branch is queued. These fork from it once the prompt is computed.
+    unforked: list[Any] = field(default_factory=list)
     just_finished: list["Branch"] = field(default_factory=list)  # and still holding blocks
     num_unfinished: int = 0
 
@@ -65,8 +66,8 @@ class Branch:
         self.request.just_finished.append(self)
         self.request.num_unfinished -= 1
 
-    def rows_at(self, position: int) -> list[tuple["Branch", Any]]:
-        """What is wanted from the logits at this position, and by whom. Changes nothing."""
+    def row_at(self, position: int) -> Any:
+        """What it wants from the logits at this position. Changes nothing."""
         raise NotImplementedError
 
     def commit(self, samples: list[Any]) -> None:

@@ -102,7 +102,9 @@ class Scheduler:
 
     def mark_computed(self, chunk: Chunk, num_accepted: int | None = None) -> None:
         """K/V past the first `num_accepted` tokens does not count, and will be overwritten."""
-        chunk.sequence.num_computed = min(chunk.end, num_accepted or chunk.end)
+        chunk.sequence.num_computed = (
+            chunk.end if num_accepted is None else min(chunk.end, num_accepted)
+        )
         self.blocks.cache_computed_blocks(chunk.sequence)
 
     def add(self, sequence: Sequence) -> None:

@@ -30,7 +30,7 @@ class BlockManager:
     def find_prefix(self, sequence: Sequence) -> tuple[list[CachedBlock], BlockKey | None]:
         """The cached blocks that a sequence could start from, and the key that missed, if any."""
         hits: list[CachedBlock] = []
-        for index in range(sequence.first_wanted_logits // self.block_size):
+        for index in range(sequence.first_wanted_logits() // self.block_size):
             key = self._key(sequence, index, hits[-1].prefix_id if hits else EMPTY_PREFIX)
             hit = self.cache.find(key)
             if hit is None:
@@ -41,7 +41,7 @@ class BlockManager:
     def can_admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         # A hit on an idle block saves computing it, but still takes it from the free blocks.
         already_held = sum(self.pool.reference_count(hit.block) > 0 for hit in hits)
-        return self._blocks_needed(sequence) - already_held <= self.pool.num_free
+        return -(-len(sequence) // self.block_size) - already_held <= self.pool.num_free
 
     def admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         """Give a waiting sequence blocks for all its known tokens, or return False and give none.
@@ -59,10 +59,12 @@ class BlockManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for every known token, or return False and change nothing."""
-        table = sequence.block_table
-        missing = self._blocks_needed(sequence) - len(table)
-        last, filled = divmod(sequence.num_computed, self.block_size)
+        table, size = sequence.block_table, self.block_size
+        missing = -(-len(sequence.token_ids) // size) - len(table)
+        last, filled = divmod(sequence.num_computed, size)
         must_copy = filled > 0 and self.pool.reference_count(table[last]) > 1
+        if not missing and not must_copy:  # most decodes
+            return True
         if missing + must_copy > self.pool.num_free:
             return False
         if must_copy:  # copy-on-write: the next token goes into a block that others hold too
@@ -85,15 +87,17 @@ class BlockManager:
     def next_key(self, sequence: Sequence) -> BlockKey | None:
         """The key of the next block to enter the cache, once all that block's tokens are known."""
         index = len(sequence.prefix_ids)
-        if not self.enable_prefix_caching or (index + 1) * self.block_size > len(sequence):
+        if not self.enable_prefix_caching or (index + 1) * self.block_size > len(
+            sequence.token_ids
+        ):
             return None
         return self._key(sequence, index, sequence.prefix_ids[-1] if index else EMPTY_PREFIX)
 
     def cache_computed_blocks(self, sequence: Sequence) -> None:
         """Call only after the forward pass: before it, a hit would read K/V that is not there."""
-        for index in range(len(sequence.prefix_ids), sequence.num_computed // self.block_size):
-            if key := self.next_key(sequence):
-                sequence.prefix_ids.append(self.cache.add(key, sequence.block_table[index]))
+        ids, num_full = sequence.prefix_ids, sequence.num_computed // self.block_size
+        while len(ids) < num_full and (key := self.next_key(sequence)):
+            ids.append(self.cache.add(key, sequence.block_table[len(ids)]))
 
     def free(self, sequence: Sequence) -> None:
         # Last block first, so that a prefix outlives its continuations in the cache.
@@ -123,9 +127,6 @@ class BlockManager:
         block = self.pool.allocate()
         self.cache.forget(block)  # if it was idle, this is its eviction
         return block
-
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return (len(sequence) + self.block_size - 1) // self.block_size
 
     def _key(self, sequence: Sequence, index: int, parent: int) -> BlockKey:
         start = index * self.block_size

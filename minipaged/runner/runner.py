@@ -1,5 +1,7 @@
 """A schedule becomes one flat batch, and goes through the model."""
 
+from array import array
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,20 +57,22 @@ def flatten(chunks: list[Chunk], block_size: int) -> Batch:
     query_starts  [0, 1, 4]
     context_lens  [6, 3]
     """
-    tables = np.zeros((len(chunks), max(len(c.sequence.block_table) for c in chunks)), np.int64)
+    padding = [0] * max(len(chunk.sequence.block_table) for chunk in chunks)
+    flat_tables = array("Q")  # it takes in a list three times as fast as NumPy does
     token_ids: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
     query_starts = [0]
-    for row, chunk in enumerate(chunks):
+    for chunk in chunks:
         table = chunk.sequence.block_table
-        tables[row, : len(table)] = table
+        flat_tables.fromlist(table)
+        flat_tables.fromlist(padding[len(table) :])
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
-        for position in range(chunk.start, chunk.end):
-            logical_block, offset = divmod(position, block_size)
-            positions.append(position)
-            slots.append(table[logical_block] * block_size + offset)
         query_starts.append(len(token_ids))
-    context_lens = [chunk.end for chunk in chunks]
-    columns = (token_ids, positions, slots, query_starts, context_lens, tables)
-    return Batch(*(np.asarray(column, np.int64) for column in columns))
+    tables = np.frombuffer(flat_tables, np.int64).reshape(len(chunks), -1)
+    starts = np.array(query_starts, np.int64)
+    context_lens = np.array([chunk.end for chunk in chunks], np.int64)
+
+    owners = np.repeat(np.arange(len(chunks)), np.diff(starts))  # [tokens] each token's chunk
+    positions = np.arange(len(token_ids)) + (context_lens - starts[1:])[owners]
+    logical_blocks, offsets = np.divmod(positions, block_size)
+    slots = tables[owners, logical_blocks] * block_size + offsets
+    return Batch(np.array(token_ids, np.int64), positions, slots, starts, context_lens, tables)

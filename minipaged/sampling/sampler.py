@@ -8,7 +8,7 @@ Each stage treats the whole batch at once, so a GPU is waited for only when the 
 import hashlib
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from minipaged_kernels import Backend, Draw
 GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 
-class SamplingRow(NamedTuple):
+@dataclass(slots=True)
+class SamplingRow:
     params: SamplingParams
     history: list[int]  # the token ids so far
     counts: TokenCounts | None  # of the history, if there is a penalty
@@ -34,7 +35,8 @@ class SamplingRow(NamedTuple):
     mask: np.ndarray | None = None  # [vocabulary], True where a token is allowed
 
 
-class Sample(NamedTuple):
+@dataclass(slots=True)
+class Sample:
     token_id: int
     logprobs: Logprobs | None = None
     error: Exception | None = None  # if there is one, the token means nothing
@@ -67,15 +69,16 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
 
     vocab_size = logits.shape[1]
     token_ids = backend.sample(logits, [plan_draw(row, vocab_size) for row in rows])
-    ranked = {}
+    samples = list(map(Sample, token_ids))
     if logprobs is not None:
-        drawn, counts = (
-            [token_ids[i] for i in scored],
-            [rows[i].params.logprobs or 0 for i in scored],
-        )
-        ranked = dict(zip(scored, rank_tokens(logprobs, drawn, counts), strict=True))
-    errors = {i: why_no_token(logits[i]) for i, t in enumerate(token_ids) if t < 0} | errors
-    return [Sample(token_id, ranked.get(i), errors.get(i)) for i, token_id in enumerate(token_ids)]
+        counts = [rows[i].params.logprobs or 0 for i in scored]
+        ranked = rank_tokens(logprobs, [token_ids[i] for i in scored], counts)
+        for i, entry in zip(scored, ranked, strict=True):
+            samples[i].logprobs = entry
+    for i, token_id in enumerate(token_ids):
+        if token_id < 0 or i in errors:
+            samples[i].error = errors.get(i) or why_no_token(logits[i])
+    return samples
 
 
 def run_processors(row: SamplingRow, logits: Tensor) -> None:
@@ -98,7 +101,7 @@ def plan_draw(row: SamplingRow, vocab_size: int) -> Draw:
     if params.temperature < GREEDY_BELOW:
         return Draw(0.0, vocab_size, 1.0, 0.0, 0.0)
     top_k = params.top_k if 0 < params.top_k < vocab_size else vocab_size
-    top_p = max(params.top_p, 1e-30)  # float32 would round less to 0
+    top_p = params.top_p if params.top_p > 1e-30 else 1e-30  # float32 would round less to 0
     number = uniform(row.seed, row.choice_index, row.position)
     return Draw(params.temperature, top_k, top_p, params.min_p, number)
 

@@ -46,9 +46,7 @@ class BodyReader:
             await self._receive(request, body)
             lane = self._lanes[len(body) > limits.LARGE_BODY]
             return await asyncio.wrap_future(lane.submit(lambda: parse(bytes(body))))
-        except (
-            ValueError
-        ) as error:  # the client's fault here, and ours once a request runs
+        except ValueError as error:  # the client's fault here, and ours once a request runs
             raise ApiError(400, str(error)) from None
         finally:
             self._unread_bytes -= len(body)

@@ -5,6 +5,8 @@ SentencePiece drops the space at the start of whatever it decodes. So each token
 together with a few before it, and the new text is the difference.
 """
 
+import functools
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from minipaged.outputs import Logprob, Logprobs
@@ -12,6 +14,7 @@ from minipaged.text.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # how the bytes of an unfinished character decode
 LOOK_BACK = 16  # tokens; a character has at most four
+LONGEST_WINDOW = 6  # tokens; each costs time to decode, and so does shortening the window
 
 
 class Detokenizer:
@@ -21,8 +24,7 @@ class Detokenizer:
         """`is_text`: the prompt came as a string, so it cannot end in half a character."""
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._window = self._context(prompt)
-        text = self._decode(self._window)
+        self._window, text = self._context(prompt)
         self._num_shown = len(text if is_text else text.rstrip(BROKEN))  # characters of the window
         self._num_settled = len(self._window) if self._num_shown == len(text) else 0  # its tokens
 
@@ -33,9 +35,9 @@ class Detokenizer:
         new = text.rstrip(BROKEN)[self._num_shown :]
         self._num_shown += len(new)
         if not text.endswith(BROKEN):
-            if len(self._window) > LOOK_BACK:
-                self._window = self._context(self._window)
-                self._num_shown = len(self._decode(self._window))
+            if len(self._window) > LONGEST_WINDOW:
+                self._window, text = self._context(self._window)
+                self._num_shown = len(text)
             self._num_settled = len(self._window)
         return new
 
@@ -44,23 +46,34 @@ class Detokenizer:
         tail = self._decode(self._window[self._num_settled :])
         return tail[len(tail.rstrip(BROKEN)) :]
 
-    def _context(self, token_ids: list[int]) -> list[int]:
-        """The shortest ending that has text, and starts at the start of a character."""
+    def _context(self, token_ids: list[int]) -> tuple[list[int], str]:
+        """The shortest ending that starts with a whole character, and its text."""
         for count in range(1, min(len(token_ids), LOOK_BACK) + 1):
             text = self._decode(token_ids[-count:])
             if text and not text.startswith(BROKEN):
-                return token_ids[-count:]
-        return token_ids[:]
+                return token_ids[-count:], text
+        return token_ids[:], self._decode(token_ids)
 
     def _decode(self, token_ids: list[int]) -> str:
         return decode(self._tokenizer, token_ids, self._skip_special_tokens)
 
 
 def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool) -> str:
+    if _decodes_in_rust(type(tokenizer)) and "decode" not in vars(tokenizer):
+        # This runs for every token, and Transformers' wrapper would triple its time.
+        return tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
     # The clean-up would rewrite text that has already been shown.
     return tokenizer.decode(
         token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
     )
+
+
+@functools.cache
+def _decodes_in_rust(kind: Any) -> bool:
+    """Whether a class leaves all of decoding to the `tokenizers` library."""
+    from transformers import PreTrainedTokenizerFast as Fast
+
+    return issubclass(kind, Fast) and (kind.decode, kind._decode) == (Fast.decode, Fast._decode)
 
 
 # Weak, so that it keeps no tokenizer alive.

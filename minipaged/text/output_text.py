@@ -22,6 +22,9 @@ class OutputText:
         if self._detokenizer is None:
             return None
         text = self._held + self._detokenizer.append(token_id)
+        if not self._stops:
+            self.visible += text
+            return None
         matches = [(text.find(stop), stop) for stop in self._stops if may_stop and stop in text]
         if matches:
             # The first to be completed wins, so the result does not depend on token boundaries.

@@ -11,6 +11,7 @@ class Tokenizer(Protocol):
     """The part of a Transformers tokenizer that the engine uses."""
 
     chat_template: Any
+    backend_tokenizer: Any  # most classes have one
 
     def __hash__(self) -> int: ...
     def __len__(self) -> int: ...
