@@ -142,7 +142,6 @@ def test_a_record_torn_at_any_byte_is_done_again(run, tiny_folder, tmp_path):
     assert run("君\nb").records == records
 
 
-@pytest.mark.posix
 def test_a_second_run_may_not_write_to_the_same_file(run, tmp_path):
     (tmp_path / "first.txt").write_text("a")
     results = ResultFile(tmp_path / "out.jsonl", PromptFile(tmp_path / "first.txt", None), {})

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
+
+from filelock import FileLock, Timeout
 
 from minipaged.batch.prompts import Line, PromptFile
 from minipaged.outputs import RequestOutput
@@ -33,13 +34,14 @@ class ResultFile:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file.")
         self.is_done = bytearray(last_line + 1)  # by line number
-        self._file = path.open("a+b")
-        try:
-            _lock(self._file, path)
+        with ExitStack() as opened:
+            self._file = opened.enter_context(path.open("a+b"))
+            try:
+                opened.enter_context(FileLock(f"{path.resolve()}.lock", blocking=False))
+            except Timeout:
+                raise ValueError(f"Another run is writing to {path}.") from None
             self._resume(prompts)
-        except BaseException:
-            self._file.close()
-            raise
+            self._opened = opened.pop_all()
 
     def add(self, line: Line, user_id: Any, result: RequestOutput) -> None:
         answers = [{"text": o.text, "finish_reason": o.finish_reason} for o in result.outputs]
@@ -60,7 +62,7 @@ class ResultFile:
         self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        self._opened.close()
 
     def _key(self, line: Line) -> str:
         described = f"{self._settings}\n{line.number}\n{line.text}".encode(errors="replace")
@@ -103,13 +105,3 @@ def _is_torn_record(text: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         return "key" in json.loads(text)  # if it is whole, it lacks only its newline
     return True
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another run is writing to {path}.") from None

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import numba
 import torch
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from minipaged_kernels.cpu.vector import WIDTH
 from minipaged_kernels.machine import usable_cores
@@ -35,7 +37,9 @@ inline = numba.njit(**_HELPER, forceinline=True)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = f"{hashlib.sha256(_SOURCES).hexdigest()[:10]}_{WIDTH}"
 
-_one_at_a_time = threading.Lock()  # the workqueue layer aborts if two threads enter it
+_NOT_CACHED = "Kernels are compiled at every start: set NUMBA_CACHE_DIR to a writable folder."
+
+_launch_lock = threading.Lock()  # the workqueue layer aborts if two threads enter it
 
 
 class _ThreadState(threading.local):
@@ -88,7 +92,7 @@ class Kernel:
         """Compile both builds at the first call, so that no later step stalls."""
         signature = tuple(numba.typeof(argument) for argument in arguments)
         thread_count()  # compiling starts the threads, so choose their layer first
-        with _one_at_a_time, event.install_listener("numba:compile", _notice):
+        with _launch_lock, event.install_listener("numba:compile", _notice):
             self.threaded.compile(signature)
             if self.serial_below:
                 self.serial.compile(signature)
@@ -123,7 +127,7 @@ def record(forward: Callable[[], T]) -> Callable[[], T]:
 
 
 def _run(launches: list[Launch]) -> None:
-    with _one_at_a_time:
+    with _launch_lock:
         count = min(thread_count(), torch.get_num_threads())  # so that one call lowers both
         if _this_thread.thread_count != count:
             numba.set_num_threads(count)
@@ -136,12 +140,30 @@ def _jit(function: FunctionType, parallel: bool) -> Any:
     # The cache file is named after the function, so each build gets a copy with its own name.
     copy = FunctionType(function.__code__, function.__globals__)
     copy.__qualname__ = f"{function.__name__}_{'threaded' if parallel else 'serial'}_{_VERSION}"
-    jit = functools.partial(numba.njit, copy, parallel=parallel, nogil=True, error_model="numpy")
+    jitted = numba.njit(copy, parallel=parallel, nogil=True, error_model="numpy")
     try:
-        return jit(cache=True)
+        jitted._cache = _OptionalCache(copy)  # where `cache=True` puts Numba's own
     except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        _warn_once("Kernels are compiled at every start: set NUMBA_CACHE_DIR to a writable folder.")
-        return jit()
+        _warn_once(_NOT_CACHED)
+    return jitted
+
+
+class _OptionalCache(FunctionCache):
+    """A damaged or unwritable cache costs a compilation, and nothing else."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except Exception:  # it reads the index again, which may be damaged and read-only
+            _warn_once(_NOT_CACHED)
 
 
 @functools.cache
