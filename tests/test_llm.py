@@ -1,4 +1,4 @@
-"""The library's front: what it accepts, what it refuses, and what it leaves behind."""
+"""`LLM`: what it accepts, what it refuses, and what it leaves behind."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""What a small deployment feels like: `python -m minipaged.bench.chatting MODEL`.
+"""Latency and memory of a small deployment: `python -m minipaged.bench.chatting MODEL`.
 
 Eight users each take three turns. A turn sends the whole conversation again, with 24 new tokens,
 and gets 48 back. Users think for ten seconds on average before each turn.

@@ -12,7 +12,7 @@ from minipaged_kernels.cpu.ceilings import Ceilings, measure_ceilings
 
 
 def speed_limit(config: Any, jobs: list[Job]) -> dict[str, float]:
-    """The ceilings are measured now, since a shared machine's drift."""
+    """The ceilings are measured now, since a shared machine's speed drifts."""
     ceilings, shape = measure_ceilings(), ModelShape.from_config(config)
     weights = count_parameters(config, layers_only=True), (config.dtype or torch.float32).itemsize
     seconds = least_seconds(jobs, shape, *weights, ceilings)

@@ -105,7 +105,7 @@ def _summarise(
 
 
 def _count_equal(outputs: list[list[int]], reference: list[list[int]], setup: Setup) -> int:
-    if not isinstance(outputs[0], outside.Spoken):
+    if not isinstance(outputs[0], outside.TextAnswer):
         return sum(map(list.__eq__, outputs, reference))
     # A server gives only text, and servers differ in what they make of half a character.
     tokenizer = load_tokenizer(Source(setup.model, setup.options.get("revision"), False))

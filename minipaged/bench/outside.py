@@ -13,7 +13,7 @@ from minipaged.bench.workloads import Job
 from minipaged_kernels.machine import usable_cores
 
 
-class Spoken(list[int]):
+class TextAnswer(list[int]):
     """A server's answer: its text, and as many zeros as it had tokens."""
 
     text = ""
@@ -21,22 +21,22 @@ class Spoken(list[int]):
 
 @contextmanager
 def openvino(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
-    def hear() -> Any:
-        if not (line := hear_from.readline()):
+    def read_reply() -> Any:
+        if not (line := read_reply_from.readline()):
             raise ValueError("OpenVINO stopped. Its own error is above.")
         return json.loads(line)
 
     def generate(jobs: list[Job], deadline: float) -> list[list[int]]:
         print(json.dumps(jobs), file=process.stdin, flush=True)
-        return hear()
+        return read_reply()
 
     given, script = setup.openvino, Path(__file__).with_name("openvino_peer.py")
     arguments = [given["model"], str(usable_cores()), given.get("settings", "{}")]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Isolated, so that neither our folder nor our PYTHONPATH shadows its packages.
     with subprocess.Popen([given["python"], "-I", script, *arguments], **pipes) as process:
-        hear_from: Any = process.stdout
-        hear()
+        read_reply_from: Any = process.stdout
+        read_reply()
         yield generate
 
 
@@ -47,7 +47,7 @@ def server(url: str) -> Iterator[Generate]:
         for stream in client.stream_all(jobs, rate=None, seed=0):
             if stream.status != 200:
                 raise ValueError(f"{url} failed a request: {stream.text}")
-            answer = Spoken([0] * stream.tokens)
+            answer = TextAnswer([0] * stream.tokens)
             answer.text = stream.text
             answers.append(answer)
         return answers

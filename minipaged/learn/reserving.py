@@ -39,7 +39,7 @@ class BuddyAllocator:
 
 
 class ReservingManager(BlockManager):
-    """Stands where the block manager does, so that one scheduler serves every system."""
+    """Replaces the block manager, so that one scheduler serves every system."""
 
     def __init__(self, slots: int, reservation: Callable[[Sequence], int]) -> None:
         super().__init__(num_blocks=0, block_size=slots, enable_prefix_caching=False)

@@ -1,4 +1,4 @@
-"""The books that every stage's `generate` keeps: answers, a clock, and a log for pictures."""
+"""What every stage's `generate` records: answers, a clock, and a log for pictures."""
 
 import time
 from dataclasses import dataclass, field

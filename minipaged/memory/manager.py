@@ -8,7 +8,7 @@ from minipaged.sequence import Sequence
 
 
 class Move(NamedTuple):
-    """An order to copy one block's K/V. Moves are carried out in order, before the forward pass."""
+    """A copy of one block's K/V. Moves are carried out in order, before the forward pass."""
 
     kind: Literal["copy", "swap out", "swap in"]
     source: int

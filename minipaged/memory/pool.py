@@ -33,7 +33,7 @@ class BlockPool:
         return self._references.get(block, 0)
 
     def allocate(self) -> int:
-        """Take the free block that costs least to lose."""
+        """Prefer an empty block, then an untouched one, and only then evict an idle one."""
         if self._empty:
             block = self._empty.pop()
         elif self.num_touched < self.num_blocks and len(self._idle) < self.enough_idle:

@@ -35,7 +35,7 @@ class PrefixCache:
         return self._by_key.get(key)
 
     def add(self, key: BlockKey, block: int) -> int:
-        """Index a full, computed block, unless it has a twin here. Returns its prefix's id."""
+        """Index a full, computed block, unless an equal one is there. Returns its prefix's id."""
         if key not in self._by_key:
             self._by_key[key] = CachedBlock(block, next(self._serial_numbers))
             self._key_of[block] = key

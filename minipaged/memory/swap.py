@@ -14,7 +14,7 @@ class Swapped(NamedTuple):
 
 
 class SwappingBlockManager(BlockManager):
-    """To the scheduler, a swapped sequence is an ordinary waiting one that has a head start."""
+    """To the scheduler, a swapped sequence is a waiting one that returns with its K/V computed."""
 
     def __init__(
         self, num_blocks: int, block_size: int, enable_prefix_caching: bool, num_host_blocks: int

@@ -1,4 +1,4 @@
-"""The ranks' connections. Only tensors cross them, and no wait outlasts a lost rank."""
+"""Collective operations between the ranks. If a rank is lost, they raise rather than hang."""
 
 import ctypes
 import os
@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CONNECT = timedelta(seconds=60)
-FOR_EVER = timedelta(days=3650)  # a worker waits for as long as the server is idle
-SILENCE = timedelta(seconds=10)  # after which a rank counts as lost
-LOOK_UP = timedelta(seconds=0.5)
+CONNECT_TIMEOUT = timedelta(seconds=60)
+NO_TIMEOUT = timedelta(days=3650)  # a worker waits for as long as the server is idle
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)  # after which a rank counts as lost
+POLL_INTERVAL = timedelta(seconds=0.5)
 HEARTBEAT_SECONDS = 1
 
 
@@ -35,22 +35,24 @@ class Group:
         self.is_lost = False
         self._closing = threading.Event()
         gloo: Any = dist.ProcessGroupGloo
-        self._gloo = gloo(dist.PrefixStore("steps", store), rank, size, CONNECT)
-        self._pulse = gloo(dist.PrefixStore("pulse", store), rank, size, CONNECT)
+        self._gloo = gloo(dist.PrefixStore("steps", store), rank, size, CONNECT_TIMEOUT)
+        self._heartbeat_gloo = gloo(
+            dist.PrefixStore("heartbeat", store), rank, size, CONNECT_TIMEOUT
+        )
         self._nccl: Any = None
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL
             self._nccl = nccl(dist.PrefixStore("nccl", store), rank, size, nccl.Options())
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._heartbeat_thread.start()
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
             self._nccl.allreduce([tensor]).wait()  # makes the GPU's stream wait, not us
         else:
             self._wait(self._gloo.allreduce, tensor, dist.AllreduceOptions())
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         tensor, options = torch.tensor([number]), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MIN  # type: ignore[assignment]
         self._wait(self._gloo.allreduce, tensor, options)
@@ -61,14 +63,10 @@ class Group:
         self._wait(self._gloo.broadcast, tensor, dist.BroadcastOptions())
         return tensor
 
-    def stop_beating(self) -> None:
-        """From here on, a rank that leaves is not a loss."""
-        self._closing.set()
-
     def close(self) -> None:
-        self.stop_beating()
-        if threading.current_thread() is not self._heart:
-            self._heart.join()
+        self._closing.set()  # from here on, a rank that leaves is not a loss
+        if threading.current_thread() is not self._heartbeat_thread:
+            self._heartbeat_thread.join()
         if self._nccl:
             self._nccl.abort()
 
@@ -82,25 +80,25 @@ class Group:
             self.on_loss()
 
     def _wait(self, operation: Callable[..., Any], tensor: Tensor, options: Any) -> None:
-        options.timeout = FOR_EVER
+        options.timeout = NO_TIMEOUT
         work = None if self.is_lost else operation([tensor], options)
         while work and not self.is_lost:
             is_over = work.is_completed()
             with suppress(RuntimeError):  # either it has failed, or it is not done yet
-                work.wait(LOOK_UP)
+                work.wait(POLL_INTERVAL)
                 return
             if is_over:
                 self.declare_lost()
         raise RankLostError
 
-    def _beat(self) -> None:
-        """A process that dies closes its sockets. A host that dies, or a cut cable, is silent."""
+    def _send_heartbeats(self) -> None:
+        """A dead process closes its sockets, but only a timeout shows a dead host or network."""
         options = dist.AllreduceOptions()
-        options.timeout = SILENCE
+        options.timeout = HEARTBEAT_TIMEOUT
         while True:
             num_closing = torch.tensor([int(self._closing.wait(HEARTBEAT_SECONDS))])
             try:
-                self._pulse.allreduce([num_closing], options).wait()
+                self._heartbeat_gloo.allreduce([num_closing], options).wait()
             except RuntimeError:
                 return self.declare_lost()
             if num_closing:

@@ -1,4 +1,4 @@
-"""Rank 0 tells the others each step, and they do the same on their shares of the same blocks."""
+"""Rank 0 broadcasts each step, and every rank runs it on its own part of the same blocks."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,32 +22,33 @@ MOVE_KINDS = get_args(get_type_hints(Move)["kind"])
 MOST_COLUMNS = len(Batch._fields)
 
 
-class Order(IntEnum):
+class Command(IntEnum):
     RUN = 0
     MOVE = 1
     RESERVE = 2
     STOP = 3
 
 
-def send(group: Group, order: Order, *columns: object) -> None:
-    """Two tensors: the order with its columns' lengths, then the columns end to end."""
+def send(group: Group, command: Command, *columns: object) -> None:
+    """Two tensors: the command with its columns' lengths, then the columns end to end."""
     flat = [np.ravel(np.asarray(column, np.int64)) for column in columns]
     lengths = [*map(len, flat), *[0] * (MOST_COLUMNS - len(flat))]
-    group.broadcast(torch.tensor([order, *lengths]))
+    group.broadcast(torch.tensor([command, *lengths]))
     if flat:
         group.broadcast(torch.from_numpy(np.concatenate(flat)))
 
 
-def follow(group: Group, runner: Runner) -> None:
-    """The whole life of every rank but the first."""
+def run_worker_loop(group: Group, runner: Runner) -> None:
+    """Every rank but 0 carries out rank 0's commands until it is told to stop."""
     while True:
-        order, *lengths = group.broadcast(torch.empty(1 + MOST_COLUMNS, dtype=torch.int64)).tolist()
-        if order == Order.STOP:
+        header = group.broadcast(torch.empty(1 + MOST_COLUMNS, dtype=torch.int64))
+        command, *lengths = header.tolist()
+        if command == Command.STOP:
             return
         columns = group.broadcast(torch.empty(sum(lengths), dtype=torch.int64)).split(lengths)
-        if order == Order.RESERVE:
+        if command == Command.RESERVE:
             runner.mover.reserve_host_blocks(int(columns[0]))
-        elif order == Order.MOVE:
+        elif command == Command.MOVE:
             moves = columns[0].view(-1, 3).tolist()
             runner.mover.move([Move(MOVE_KINDS[kind], *blocks) for kind, *blocks in moves])
         else:
@@ -68,9 +69,9 @@ class LeadRunner(Runner):
         self._stop = weakref.finalize(self, _stop, group, clean_up)  # also at exit
 
     def run(self, chunks: list[Chunk]) -> Array:
-        with _in_step(self.group), on_device(self.backend.device):
+        with _in_lockstep(self.group), on_device(self.backend.device):
             batch = flatten(chunks, self.block_size)
-            send(self.group, Order.RUN, *batch)
+            send(self.group, Command.RUN, *batch)
             return self.model.forward(batch.on(self.backend), self.caches)
 
     def logits(self, hidden: Array, rows: list[int]) -> torch.Tensor:
@@ -96,20 +97,20 @@ class _LeadMover(Mover):
         self.group = group
 
     def reserve_host_blocks(self, count: int) -> None:
-        with _in_step(self.group):
-            send(self.group, Order.RESERVE, count)
+        with _in_lockstep(self.group):
+            send(self.group, Command.RESERVE, count)
         super().reserve_host_blocks(count)
 
     def move(self, moves: list[Move]) -> None:
         if moves:
-            with _in_step(self.group):
-                send(self.group, Order.MOVE, [(MOVE_KINDS.index(m[0]), *m[1:]) for m in moves])
+            with _in_lockstep(self.group):
+                send(self.group, Command.MOVE, [(MOVE_KINDS.index(m[0]), *m[1:]) for m in moves])
             super().move(moves)
 
 
 @contextmanager
-def _in_step(group: Group) -> Iterator[None]:
-    """Ranks that part in the middle of a step can never meet again, so Ctrl-C must wait."""
+def _in_lockstep(group: Group) -> Iterator[None]:
+    """A rank that leaves a step early is out of sync for good, so Ctrl-C is deferred."""
     with defer_interrupts():
         try:
             yield
@@ -120,6 +121,6 @@ def _in_step(group: Group) -> Iterator[None]:
 
 def _stop(group: Group, clean_up: Callable[[], None]) -> None:
     with suppress(RankLostError):
-        send(group, Order.STOP)
+        send(group, Command.STOP)
     group.close()
     clean_up()

@@ -22,7 +22,7 @@ from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.models.source import Source
 from minipaged.parallel.group import Group, RankLostError, on_loopback
-from minipaged.parallel.lockstep import LeadRunner, follow
+from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype
@@ -33,7 +33,7 @@ EXIT_SECONDS = 5
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """What every rank is told."""
+    """The settings that every rank starts with."""
 
     config: EngineConfig
     pretrained: Pretrained
@@ -42,7 +42,7 @@ class Launch:
     max_model_len: int
 
     def join(
-        self, store: Any, rank: int, local_rank: int, neighbours: int, on_loss: Callable[[], None]
+        self, store: Any, rank: int, local_rank: int, local_ranks: int, on_loss: Callable[[], None]
     ) -> tuple[Runner, Group]:
         """Every rank runs this at the same time."""
         device, size = self.device, self.config.tensor_parallel_size
@@ -53,15 +53,15 @@ class Launch:
             shape = ModelShape.from_config(self.pretrained.config)
             settings = shape, device.type, self.config.dtype, self.config.block_size
             checksum = zlib.crc32(repr([*settings, self.token_budget, self._last_norm()]).encode())
-            if group.least(checksum) != -group.least(-checksum):
+            if group.all_reduce_min(checksum) != -group.all_reduce_min(-checksum):
                 raise ValueError("The ranks were started with different models or options.")
-            share = Share(shape, rank, size, group.add_up)
+            share = Share(shape, rank, size, group.all_reduce)
             mine = ShardedPretrained(**vars(self.pretrained), share=share)
             sizes = self.token_budget, self.max_model_len
-            options: Any = {"neighbours": neighbours, "agree": group.least}
+            options: Any = {"local_ranks": local_ranks, "agree": group.all_reduce_min}
             return start_runner(self.config, mine, device, *sizes, **options), group
         except BaseException:
-            group.on_loss = lambda: None  # a worker must live to tell its own error
+            group.on_loss = lambda: None  # so that a worker reports its own error before it exits
             group.close()
             raise
 
@@ -89,26 +89,28 @@ def start_ranks(
     config = dataclasses.replace(config, dtype=str(choose_dtype(config, device, pretrained.config)))
     launch = Launch(config, pretrained, device, token_budget, max_model_len)
     is_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size
-    if device.type == "cuda" and (device.index or 0) + neighbours > torch.cuda.device_count():
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size
+    if device.type == "cuda" and (device.index or 0) + local_ranks > torch.cuda.device_count():
         raise ValueError(
-            f"{neighbours} ranks need a GPU each, and torch sees {torch.cuda.device_count()}."
+            f"{local_ranks} ranks need a GPU each, and torch sees {torch.cuda.device_count()}."
         )
-    return _under_torchrun(launch, neighbours) if is_torchrun else _with_local_workers(launch)
+    return _under_torchrun(launch, local_ranks) if is_torchrun else _with_local_workers(launch)
 
 
-def serve_as_worker(launch: Launch, store: Any, rank: int, local: int, neighbours: int) -> NoReturn:
-    def leave() -> None:
+def serve_as_worker(
+    launch: Launch, store: Any, rank: int, local: int, local_ranks: int
+) -> NoReturn:
+    def exit_on_loss() -> None:
         print(f"error: rank {rank}: {RankLostError()}", file=sys.stderr, flush=True)
         os._exit(1)  # the main thread may be waiting in a kernel
 
-    runner, group = launch.join(store, rank, local, neighbours, leave)
-    follow(group, runner)
+    runner, group = launch.join(store, rank, local, local_ranks, exit_on_loss)
+    run_worker_loop(group, runner)
     group.close()
     sys.exit(0)
 
 
-def _under_torchrun(launch: Launch, neighbours: int) -> Runner:
+def _under_torchrun(launch: Launch, local_ranks: int) -> Runner:
     size, world = launch.config.tensor_parallel_size, int(os.environ["WORLD_SIZE"])
     if world != size:
         raise ValueError(f"torchrun started {world} ranks, but tensor_parallel_size is {size}.")
@@ -116,8 +118,8 @@ def _under_torchrun(launch: Launch, neighbours: int) -> Runner:
     attempt = store.add(f"minipaged/starts/{rank}", 1)  # a restart must not find old addresses
     store = dist.PrefixStore(f"minipaged/{attempt}", store)
     if rank > 0:
-        serve_as_worker(launch, store, rank, int(os.environ.get("LOCAL_RANK", 0)), neighbours)
-    return LeadRunner(*launch.join(store, 0, 0, neighbours, lambda: None), lambda: None)
+        serve_as_worker(launch, store, rank, int(os.environ.get("LOCAL_RANK", 0)), local_ranks)
+    return LeadRunner(*launch.join(store, 0, 0, local_ranks, lambda: None), lambda: None)
 
 
 def _with_local_workers(launch: Launch) -> Runner:
@@ -125,9 +127,9 @@ def _with_local_workers(launch: Launch) -> Runner:
     with ExitStack() as clean_up, on_loopback():
         folder = clean_up.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         threads = _share_cores(launch, clean_up)
-        orders = _describe(launch, Path(folder))
-        workers = [_spawn({**orders, "rank": rank}, threads, clean_up) for rank in range(1, size)]
-        store = dist.FileStore(orders["store"], size)
+        spec = _describe(launch, Path(folder))
+        workers = [_spawn({**spec, "rank": rank}, threads, clean_up) for rank in range(1, size)]
+        store = dist.FileStore(spec["store"], size)
         while not store.check([f"ready/{rank}" for rank in range(1, size)]):
             if any(worker.poll() is not None for worker in workers):
                 raise RankLostError
@@ -158,28 +160,28 @@ def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
     if isinstance(origin, Source):
         name, config.revision = origin.name, origin.revision
     else:  # a model in our memory reaches the workers as a file
-        stand_in = copy.copy(origin)  # saving rewrites a model's config
-        stand_in.config = copy.deepcopy(origin.config)
-        stand_in.save_pretrained(name := str(folder / "model"))
+        shallow_copy = copy.copy(origin)  # saving rewrites a model's config
+        shallow_copy.config = copy.deepcopy(origin.config)
+        shallow_copy.save_pretrained(name := str(folder / "model"))
     config.device = str(launch.device)
     sizes = [launch.token_budget, launch.max_model_len]
     return {"model": name, "config": vars(config), "sizes": sizes, "store": str(folder / "store")}
 
 
-def _spawn(orders: dict[str, Any], threads: int, clean_up: ExitStack) -> subprocess.Popen[bytes]:
+def _spawn(spec: dict[str, Any], threads: int, clean_up: ExitStack) -> subprocess.Popen[bytes]:
     """A fresh interpreter: multiprocessing would run the user's script or notebook again."""
-    command = [sys.executable, "-m", "minipaged.parallel.worker", json.dumps(orders, default=int)]
+    command = [sys.executable, "-m", "minipaged.parallel.worker", json.dumps(spec, default=int)]
     settings = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
     # In a session of its own, it gets no Ctrl-C. It leaves when its standard input closes.
     worker = subprocess.Popen(
         command, stdin=subprocess.PIPE, env=os.environ | settings, start_new_session=True
     )
 
-    def dismiss() -> None:
+    def stop_worker() -> None:
         with suppress(subprocess.TimeoutExpired):
             worker.communicate(timeout=EXIT_SECONDS)
         worker.kill()
         worker.wait()
 
-    clean_up.callback(dismiss)
+    clean_up.callback(stop_worker)
     return worker

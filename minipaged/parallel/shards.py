@@ -1,8 +1,8 @@
 """One rank's share of the weights. The model's code does not know that it has only a share.
 
 Matrices that open a block (QKV, gate, up) are cut by output, so each rank computes whole heads and
-whole MLP units with no talk. The matrix that closes the block is cut by input, which leaves each
-rank with a partial sum. Adding those up is the only exchange: two a layer.
+whole MLP units on its own. The matrix that closes the block is cut by input, which leaves each
+rank with a partial sum. An all-reduce adds those up: two a layer, and nothing else.
 """
 
 import re
@@ -18,7 +18,7 @@ from minipaged.models.loading import Pretrained
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Backend, Linear
 
-CLOSES_A_BLOCK = re.compile(r"(o_proj|down_proj|c_proj)\b")
+ROW_PARALLEL = re.compile(r"(o_proj|down_proj|c_proj)\b")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Share:
     shape: ModelShape  # of the whole model
     rank: int
     size: int
-    add_up: Callable[[Tensor], None]  # over all ranks, in place
+    all_reduce: Callable[[Tensor], None]  # over all ranks, in place
 
     def of(self, count: int) -> range:
         """If it does not divide, earlier ranks get more."""
@@ -44,13 +44,13 @@ class Share:
         return tensor.narrow(axis, mine.start, len(mine))
 
 
-class SummedLinear:
+class RowParallelLinear:
     def __init__(self, part: Linear, share: Share) -> None:
         self.part, self.share, self.lookup = part, share, part.lookup
 
     def __call__(self, x: Array) -> Array:
         out = self.part(x)
-        self.share.add_up(torch.as_tensor(out))
+        self.share.all_reduce(torch.as_tensor(out))
         return out
 
 
@@ -59,10 +59,10 @@ class ShardedWeights(Weights):
     share: Share
 
     def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        return self._summed(next(iter(outputs)), super().linear(outputs, inputs, bias))
+        return self._with_all_reduce(next(iter(outputs)), super().linear(outputs, inputs, bias))
 
     def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
-        return self._summed(name, super().conv1d(name, outputs, inputs))
+        return self._with_all_reduce(name, super().conv1d(name, outputs, inputs))
 
     def repeated_vectors(self, counts: dict[str, int], size: int) -> Array:
         if "q_norm.weight" in counts:  # one row a head
@@ -76,8 +76,8 @@ class ShardedWeights(Weights):
         embedding = self.linear({name: config.vocab_size}, config.hidden_size, bias=False)
         return embedding, embedding  # only rank 0 computes logits
 
-    def _summed(self, name: str, part: Linear) -> Linear:
-        return SummedLinear(part, self.share) if CLOSES_A_BLOCK.search(name) else part
+    def _with_all_reduce(self, name: str, part: Linear) -> Linear:
+        return RowParallelLinear(part, self.share) if ROW_PARALLEL.search(name) else part
 
     def _take(self, name: str, *shape: int) -> Tensor:
         """The whole tensor is only a view of the file, until our part of it is copied."""
@@ -88,7 +88,7 @@ class ShardedWeights(Weights):
         outputs, inputs = (-1, 0) if ".c_" in name else (0, -1)  # GPT-2's are transposed
         if ".c_attn." in name:
             return torch.cat([cut(third, outputs) for third in whole.chunk(3, outputs)], outputs)
-        if not CLOSES_A_BLOCK.search(name):
+        if not ROW_PARALLEL.search(name):
             return cut(whole, outputs)
         return whole * (share.rank == 0) if name.endswith("bias") else cut(whole, inputs)
 

@@ -21,7 +21,7 @@ class Mover:
         self.hosts = [torch.empty(count, *pool.shape[1:], dtype=pool.dtype) for pool in self.pools]
 
     def move(self, moves: list[Move]) -> None:
-        # Neighbours of one kind never depend on each other, so they can go together.
+        # Consecutive moves of one kind never depend on each other, so they can go together.
         for kind, group in groupby(moves, key=lambda move: move.kind):
             _, sources, targets = zip(*group, strict=True)
             from_tensors = self.hosts if kind == "swap in" else self.pools

@@ -17,9 +17,9 @@ GPU_MARGIN = 512 * 2**20  # for CUDA graphs, and for gaps between allocations
 DEFAULT_SWAP_BYTES = 4 * 2**30
 
 
-def cpu_budget(neighbours: int) -> tuple[int, int]:
+def cpu_budget(local_ranks: int) -> tuple[int, int]:
     """The bytes that the pool gets by default, and the most that it may be given."""
-    available = available_memory() // neighbours
+    available = available_memory() // local_ranks
     return available // 4, available
 
 

@@ -30,10 +30,10 @@ def start_runner(
     token_budget: int,
     max_model_len: int,
     *,
-    neighbours: int = 1,
+    local_ranks: int = 1,
     agree: Callable[[int], int] = lambda num_blocks: num_blocks,
 ) -> Runner:
-    """In a split model, `neighbours` ranks share this machine, and all `agree` on a pool size."""
+    """In a split model, `local_ranks` share this machine, and all `agree` on a pool size."""
     dtype = choose_dtype(config, device, pretrained.config)
     with on_device(device):
         backend = choose_backend(config, device, dtype, ModelShape.from_config(pretrained.config))
@@ -42,7 +42,7 @@ def start_runner(
                 if isinstance(pretrained.origin, Source):
                     pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
                 model = pretrained.load(backend)
-                budget = cpu_budget(neighbours)
+                budget = cpu_budget(local_ranks)
             else:
                 before = torch.cuda.memory_allocated()
                 model = pretrained.load(backend)
@@ -58,7 +58,7 @@ def start_runner(
             ) from error
         if backend.name == "cpu":
             compile_kernels(runner)
-        # A graph repeats only our kernels: not Transformers' Python, nor talk between ranks.
+        # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
         if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
             record_graphs(runner, min(config.max_num_seqs, token_budget), max_model_len)
     return runner

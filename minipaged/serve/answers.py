@@ -1,6 +1,6 @@
 """The engine's outputs in OpenAI's formats.
 
-An unstreamed reply is a stream read once, at the end. So the two cannot differ.
+An unstreamed reply is built by the same code as a stream, as one delta. So the two cannot differ.
 """
 
 import time
@@ -24,7 +24,7 @@ class Answer:
         self.num_characters = self.num_tokens = 0
         self.has_begun = self.has_ended = False
 
-    def news(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
+    def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
         text = output.text[self.num_characters :]
         token_ids = output.token_ids[self.num_tokens :]
         wants_tokens = output.logprobs is not None or self.asked.return_token_ids
@@ -141,19 +141,21 @@ class Answers:
         }
 
     def chunks(self, result: RequestOutput) -> list[Json]:
-        return [self._envelope | {"choices": [choice]} for choice in self._news(result)]
+        return [self._envelope | {"choices": [choice]} for choice in self._deltas(result)]
 
     def last_chunks(self) -> list[Json]:
         wanted = self.asked.stream_options.include_usage
         return [self._envelope | {"choices": [], "usage": self._usage()}] if wanted else []
 
     def whole(self) -> Json:
-        choices = [c for request_id in self._answers for c in self._news(self.results[request_id])]
+        choices = [
+            c for request_id in self._answers for c in self._deltas(self.results[request_id])
+        ]
         return self._envelope | {"choices": choices, "usage": self._usage()}
 
-    def _news(self, result: RequestOutput) -> list[Json]:
+    def _deltas(self, result: RequestOutput) -> list[Json]:
         pairs = zip(self._answers[result.request_id], result.outputs, strict=True)
-        return [news for answer, output in pairs if (news := answer.news(result, output))]
+        return [delta for answer, output in pairs if (delta := answer.delta(result, output))]
 
     def _usage(self) -> Json:
         results = self.results.values()

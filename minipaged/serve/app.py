@@ -27,10 +27,10 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
     app = FastAPI(openapi_url=None)  # its generated docs would load scripts from the network
     metrics = Metrics(llm, intake.names[0])
     page, pool_view, started = live_page(), PoolView(llm.shared.engine.scheduler), int(time.time())
-    take_in = BodyReader().read
+    read_body = BodyReader().read
 
     async def answer(request: Request, read: Callable[[bytes], Any]) -> Response:
-        asked, requests = await take_in(request, read)
+        asked, requests = await read_body(request, read)
         return Reply(llm, requests, Answers(asked, requests, intake.names[0]))
 
     def describe_model(name: str) -> dict[str, Any]:
@@ -56,11 +56,11 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return JSONResponse(await take_in(request, intake.tokenize))
+        return JSONResponse(await read_body(request, intake.tokenize))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return JSONResponse(await take_in(request, intake.detokenize))
+        return JSONResponse(await read_body(request, intake.detokenize))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -83,7 +83,7 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
         return JSONResponse(snapshot | {"model": intake.names[0], "can_chat": intake.can_chat})
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return ApiError.explaining(error).response()
+        return ApiError.from_exception(error).response()
 
     for kind in (
         ApiError,

@@ -1,4 +1,4 @@
-"""Every refusal, in OpenAI's shape."""
+"""HTTP errors, in OpenAI's format."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class ApiError(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code
 
     @classmethod
-    def explaining(cls, error: Exception) -> "ApiError":
+    def from_exception(cls, error: Exception) -> "ApiError":
         match error:
             case ApiError():
                 return error

@@ -1,4 +1,4 @@
-"""What stands before the routes: the key, and the size of a body."""
+"""Checks that come before the routes: the API key, and the size of a body."""
 
 import asyncio
 import secrets
@@ -34,18 +34,18 @@ class RequireKey:
 
 
 class BodyReader:
-    """Parses off the loop. Large bodies have a lane of their own, where they delay no others."""
+    """Parses off the event loop. Large bodies have their own thread, and delay no small one."""
 
     def __init__(self) -> None:
-        self._lanes = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
+        self._executors = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
         self._unread_bytes = 0
 
     async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
         body = bytearray()
         try:
             await self._receive(request, body)
-            lane = self._lanes[len(body) > limits.LARGE_BODY]
-            return await asyncio.wrap_future(lane.submit(lambda: parse(bytes(body))))
+            executor = self._executors[len(body) > limits.LARGE_BODY]
+            return await asyncio.wrap_future(executor.submit(lambda: parse(bytes(body))))
         except ValueError as error:  # the client's fault here, and ours once a request runs
             raise ApiError(400, str(error)) from None
         finally:

@@ -1,4 +1,4 @@
-"""What clients may send. A field is honoured, asks for nothing, or is refused by name."""
+"""Request fields. One that we cannot honour gets a 400 that names it."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +9,7 @@ from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
 
 # Fields that label a request, or that matter only beside others which are refused.
-WITHOUT_EFFECT = {
+IGNORED_FIELDS = {
     "user",
     "metadata",
     "safety_identifier",
@@ -19,8 +19,8 @@ WITHOUT_EFFECT = {
     "include_obfuscation",
     "service_tier",
 }
-# Features that we lack, and the values of each that ask for nothing.
-ASKING_NOTHING: dict[str, list[Any]] = {
+# Features that we lack, and the values that leave each switched off.
+NO_OP_VALUES: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
@@ -52,15 +52,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_nothing(cls, fields: Any) -> Any:
+    def _drop_no_op_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
         return {
             name: [value] if name == "stop" and isinstance(value, str) else value
             for name, value in fields.items()
             if value is not None
-            and name not in WITHOUT_EFFECT
-            and value not in ASKING_NOTHING.get(name, ())
+            and name not in IGNORED_FIELDS
+            and value not in NO_OP_VALUES.get(name, ())
         }
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Sending answers, for as long as the client is there."""
+"""Sending a reply, and aborting its requests if the client disconnects."""
 
 import asyncio
 import json
@@ -60,8 +60,10 @@ class Reply(Response):
                 if body := await self._format(events, is_large=is_first):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             ending = self.answers.last_chunks()
-        except Exception as error:  # the status has gone, so the error is the stream's last event
-            ending = [ApiError.explaining(error).body()]
+        except (
+            Exception
+        ) as error:  # the status has been sent, so the error is the stream's last event
+            ending = [ApiError.from_exception(error).body()]
         await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
         return None
 
@@ -69,7 +71,7 @@ class Reply(Response):
         return _events(self.answers.chunks(result))
 
     async def _format(self, make: Callable[[], Any], is_large: bool) -> Any:
-        """Logprobs and echoes would keep the loop from everybody else's tokens."""
+        """Logprobs and echoes are formatted on a thread, so that they block no other stream."""
         is_echoed = getattr(self.answers.asked, "echo", False)
         is_slow = is_large and (is_echoed or self.requests[0].params.logprobs is not None)
         return await asyncio.to_thread(make) if is_slow else make()

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 logger = logging.getLogger("minipaged")
 
-FAREWELL_SECONDS = 10
+ERROR_REPLY_SECONDS = 10  # after the shutdown timeout, for telling the clients that are left
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection
 
 
@@ -54,7 +54,7 @@ def serve_until_stopped(
         time.sleep(shutdown_timeout)
         give_up()  # so that the clients who are left get an error, rather than a cut connection
 
-    server = _make_server(app, shutdown_timeout + FAREWELL_SECONDS)
+    server = _make_server(app, shutdown_timeout + ERROR_REPLY_SECONDS)
     threading.Thread(target=give_up_in_time, daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # uvicorn raises it again once it has drained

@@ -1,4 +1,4 @@
-"""Paged attention that reads each block where it lies.
+"""Paged attention that reads each block in place.
 
     keys    [block, kv_head, head_size, slot]   a vector is one dimension of WIDTH tokens
     values  [block, kv_head, slot, head_size]   a vector is WIDTH dimensions of one token
@@ -87,7 +87,9 @@ def _run_tasks(
         for kv_head in range(kv_heads):
             for first in range(query_starts[s], end, tokens_per_task):
                 task += 1
-                if task % threads != thread:  # dealt like cards, since neighbours cost alike
+                if (
+                    task % threads != thread
+                ):  # round-robin, as neighbouring tasks cost about the same
                     continue
                 tokens = min(tokens_per_task, end - first)
                 rows = tokens * group
@@ -124,7 +126,7 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
     last, step = (length - 1) // block_size, 2 if _takes_two_blocks(keys) else 1
     for logical in range(0, last + 1, step):
         first, here = logical * block_size, _halves(keys, logical, last, WIDTH)
-        # The processor cannot guess where the next block lies, so it is told.
+        # The next block is not adjacent, so the processor needs a prefetch for it.
         pages, following = (keys, logical + step) if logical + step <= last else (values, 0)
         upcoming = _halves(pages, following, last, block_size * head_size)
         for slot in range(0, min(block_size, length - first), WIDTH):

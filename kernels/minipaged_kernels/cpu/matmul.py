@@ -120,7 +120,7 @@ def _side_by_side(
     panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray,
     first: int, run: int, last: int,
 ) -> None:  # fmt: skip
-    """The tile turned on its side: a sum for each stream, so that none has to wait for itself."""
+    """One row times several panels. Their sums are independent, so their latencies overlap."""
 
     def column(stream: int) -> int:
         return min(first + stream * run, last) * WIDTH  # a stream with no panel repeats the last

@@ -47,7 +47,7 @@ def multiply(
         pace = (pace + tiles - 1) // tiles
     first = 0
     for tile in range(tiles):
-        # Seven rows go as 3 + 4, not 6 + 1: a lone sum spends its time waiting for itself.
+        # Seven rows go as 3 + 4, not 6 + 1: with one sum, each multiply-add waits for the last.
         stop = rows if tile == tiles - 1 else rows * (tile + 1) // tiles
         operands = _from(out, first), _from(start, first), _from(a, first), b, depth
         _tile(stop - first, *operands, upcoming + tile * depth * pace, pace)

@@ -3,7 +3,7 @@
 Left to itself, a compiler vectorises a sum only if it may reorder it, and does not keep a tile of
 sums in registers. So the kernels say it themselves, with the few operations below. Each
 `@intrinsic` returns a signature and a function that emits portable LLVM instructions; LLVM picks
-AVX2, AVX-512 or NEON for them. This is the only file that speaks LLVM, and the kernels can be
+AVX2, AVX-512 or NEON for them. This is the only file that uses LLVM, and the kernels can be
 read without it:
 
     address(array), p + n       a pointer to an array's first element; n elements further

@@ -1,4 +1,4 @@
-"""Kernels are compiled on the spot, for a card we may never have seen. So they are tried first."""
+"""Checking the Triton kernels against the reference at start, as the GPU may be an untested one."""
 
 import numpy as np
 import torch
