@@ -1,10 +1,13 @@
 """`AsyncLLM`, and `LLM` from several threads."""
 
 import asyncio
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+import torch
 
 from harness import as_prompt, generate, greedy, harsh_llm
 from minipaged import AsyncLLM, BeamSearchParams
@@ -13,6 +16,7 @@ from servers import Gate, wait_until
 from tiny import random_ids, tiny_model
 
 PROMPTS = [random_ids(length, seed=length) for length in range(3, 9)]
+FORKED_CALLS = {}  # a child inherits these, as they cannot be pickled
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +138,104 @@ def test_threads_share_the_steps_of_one_llm(tiny_folder):
         assert list(threads.map(lambda call: call(), calls * 4)) == expected * 4
     assert max(map(len, llm.steps)) > 4
     assert llm.engine.stats().preemptions > 0 == llm.engine.stats().used_blocks
+
+
+def fail_once(monkeypatch, owner, name, error):
+    def fail(*_):
+        monkeypatch.undo()
+        raise error
+
+    monkeypatch.setattr(owner, name, fail)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError()], ids=repr)
+def test_a_failed_forward_pass_fails_only_the_calls_in_it(model, monkeypatch, error):
+    llm = AsyncLLM(model, device="cpu", skip_tokenizer_init=True, num_blocks=64, max_num_seqs=1)
+    fail_once(monkeypatch, llm.shared.engine.runner, "run", error)
+
+    async def main():
+        each = [last(llm.generate(as_prompt(PROMPTS[0]), greedy(4))) for _ in range(3)]
+        return await asyncio.gather(*each, return_exceptions=True)
+
+    with closing(llm):
+        answers = asyncio.run(main()) + asyncio.run(main())
+        assert llm.stats().used_blocks == 0
+    expected = reference_greedy(model, PROMPTS[0], 4).token_ids
+    assert [a.token_ids for a in answers if a is not error] == [expected] * 5
+
+
+def test_no_memory_outside_the_forward_pass_does_not_stop_the_engine(llm, monkeypatch):
+    fail_once(monkeypatch, llm.shared.engine.runner.mover, "move", MemoryError())
+    with pytest.raises(MemoryError):
+        asyncio.run(last(llm.generate(as_prompt([1]), greedy(4))))
+    assert len(asyncio.run(last(llm.generate(as_prompt([1]), greedy(4)))).token_ids) == 4
+
+
+def test_a_failure_that_lasts_stops_the_engine(llm, monkeypatch):
+    runner = llm.shared.engine.runner
+
+    def lose_the_device(_):
+        monkeypatch.setattr(runner, "check_health", lambda: 1 / 0)
+        raise OSError
+
+    monkeypatch.setattr(runner, "run", lose_the_device)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="The engine failed: division by zero"):
+            asyncio.run(last(llm.generate(as_prompt([1]), greedy(4))))
+
+
+def test_a_failed_step_reaches_its_own_caller_whoever_ran_it(tiny_folder, monkeypatch):
+    llm = harsh_llm(tiny_folder, max_num_seqs=1)
+    stream = llm.stream("a", greedy(50, logit_bias={70: 99}))
+    next(stream)
+    fail_once(monkeypatch, llm.engine.runner, "run", MemoryError())
+    assert len(generate(llm, "b", greedy(3)).token_ids) == 3
+    with pytest.raises(MemoryError):
+        next(stream)
+
+
+@pytest.mark.parametrize("kind", ["generate", "beam_search"])
+def test_a_call_closed_from_another_thread_says_that_it_was_aborted(model, kind):
+    llm, gate = harsh_llm(model), Gate()
+    llm.engine.listeners.append(gate)
+    params = greedy(99) if kind == "generate" else BeamSearchParams(beam_width=3, max_tokens=99)
+    with ThreadPoolExecutor(2) as threads:
+        calling = threads.submit(getattr(llm, kind), as_prompt([1]), params)
+        wait_until(lambda: llm.steps)
+        closed = threads.submit(llm.close)
+        wait_until(lambda: llm._shared._commands)
+        gate.set()
+        (result,), _ = calling.result(60), closed.result(60)
+    if kind == "generate":
+        assert [(len(o.token_ids), o.finish_reason) for o in result.outputs] == [(1, "abort")]
+    else:
+        assert [(len(s.tokens), s.finish_reason) for s in result.sequences] == [(2, "abort")] * 3
+
+
+def test_a_processor_that_calls_its_own_engine_gets_an_error(model):
+    llm = harsh_llm(model)
+    params = greedy(2, logits_processors=[lambda *_: generate(llm, [2], greedy(1))])
+    with pytest.raises(RuntimeError, match="cannot run its own engine"):
+        generate(llm, [1], params)
+    assert not llm.engine.has_unfinished_requests()
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("call", ["generate", "step", "load", "async"])
+def test_a_forked_child_is_told_to_use_spawn(llm, model, call):
+    plain = harsh_llm(model)
+    FORKED_CALLS.update(
+        generate=lambda: generate(plain, [1] * 20, greedy(2)),
+        step=lambda: (plain.engine.add_request("a", as_prompt([1])), plain.engine.step()),
+        load=lambda: harsh_llm(model),
+        **{"async": lambda: asyncio.run(last(llm.generate(as_prompt([1]), greedy(2))))},
+    )
+    fork = multiprocessing.get_context("fork")
+    with fork.Pool(1) as pool, pytest.raises(RuntimeError, match="spawn"):
+        pool.map_async(call_in_child, [call]).get(60)
+    assert len(generate(plain, [1], greedy(2)).token_ids) == 2
+
+
+def call_in_child(name):
+    FORKED_CALLS[name]()

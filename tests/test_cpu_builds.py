@@ -1,11 +1,16 @@
-"""The CPU kernels as other machines build and run them. Each test needs a fresh process."""
+"""The CPU kernels as other machines build and run them. Most tests need a fresh process."""
 
+import errno
 import os
 import shutil
 
+import numba
+import numpy as np
 import pytest
+from numba.core.caching import IndexDataCacheFile
 
 from harness import ROOT, harsh_llm, run_python
+from minipaged_kernels.cpu import jit
 from minipaged_kernels.cpu.vector import WIDTH
 
 OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
@@ -78,3 +83,29 @@ def test_omp_num_threads_holds_for_numba_and_torch():
 def test_the_affinity_mask_limits_the_threads():
     pin = "import os, torch; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
     assert run_python("-c", pin + FIRST_CALL).stdout.split() == ["1", "1"]
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_compiled_again(tmp_path, monkeypatch, suffix, kept, is_writable):
+    def compiles():
+        numbers, jitted = np.ones(1), jit._jit(double, parallel=False)
+        jitted(numbers)
+        assert numbers == [2]
+        return not jitted.stats.cache_hits
+
+    def disk_is_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [compiles(), compiles()] == [True, False]
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    if not is_writable:
+        monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", disk_is_full)
+    assert [compiles(), compiles()] == [True, not is_writable]
+
+
+def double(numbers):
+    numbers[0] *= 2

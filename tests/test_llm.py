@@ -1,5 +1,7 @@
 """`LLM`: what it accepts, what it refuses, and what it leaves behind."""
 
+import dataclasses
+import gc
 import logging
 import re
 import weakref
@@ -7,9 +9,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import typer
 
 from harness import ROOT, as_prompt, drain, generate, greedy, harsh_llm, run_python
 from minipaged import LLM, SamplingParams
+from minipaged.cli import app
+from minipaged.config import EngineConfig
 from minipaged.models.base import ModelShape
 from minipaged.runner import sizing
 from tiny import VOCAB_SIZE, tiny_model
@@ -164,3 +169,20 @@ def test_the_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     run = run_python("-c", "\n".join(examples))
     assert run.returncode == 0 and run.stdout.strip(), run.stderr
+
+
+def test_nothing_keeps_a_tokenizer_after_logprobs(tiny_folder):
+    with harsh_llm(tiny_folder) as llm:
+        assert generate(llm, "a", greedy(2, logprobs=2)).logprobs
+        tokenizer = weakref.ref(llm.get_tokenizer())
+    del llm
+    gc.collect()
+    assert tokenizer() is None
+
+
+def test_every_option_is_documented_and_is_a_flag():
+    names = [field.name for field in dataclasses.fields(EngineConfig)]
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in names if f"`{name}`" not in page] == []
+    flags = {each.name for each in typer.main.get_command(app).commands["serve"].params}
+    assert set(names) - flags == {"skip_tokenizer_init"}  # a server needs text

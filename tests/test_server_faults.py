@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+import torch
 
 from minipaged.bench import url
 from minipaged.bench.workloads import Job
@@ -96,3 +97,28 @@ def test_when_the_engine_fails_everyone_is_told(tiny_folder):
         assert waiting.getresponse().status == 503
         for path, body in [("/health", None), ("/pool", None), ("/v1/completions", LONG)]:
             assert server.call(path, body).status == 503
+
+
+@pytest.mark.parametrize("fault", [lambda *_: torch.full((1, 263), torch.nan), lambda *_: int("x")])
+def test_a_fault_of_the_model_is_500_and_the_server_carries_on(tiny_folder, monkeypatch, fault):
+    body = {"prompt": "a", "max_tokens": 2}
+    with gated_server(tiny_folder) as server:
+        server.gate.set()
+        monkeypatch.setattr(server.llm.shared.engine.runner, "logits", fault)
+        whole, streamed = (
+            server.call("/v1/completions", body | {"stream": s}) for s in (False, True)
+        )
+        assert whole.status == 500 and "server_error" in whole.text
+        assert "server_error" in streamed.text
+        monkeypatch.undo()
+        assert server.call("/health").status == server.call("/v1/completions", body).status == 200
+
+
+def test_a_small_request_is_answered_beside_a_large_one(tiny_folder):
+    with gated_server(tiny_folder, max_num_seqs=4, max_num_queued_reqs=1024) as server:
+        large = accepted(server, LONG | {"prompt": ["a", "b"], "n": 64})
+        server.gate.set()
+        assert server.call("/v1/completions", {"prompt": "c", "max_tokens": 3}).status == 200
+        assert server.metric("request_success_total") == 1
+        assert server.metric("num_requests_running") + server.metric("num_requests_waiting") == 128
+        large.close()

@@ -1,4 +1,4 @@
-"""Random arrivals, forks, beam searches, steps and aborts on a tiny pool."""
+"""Random calls, large and small, with forks, beam searches, steps and aborts on a tiny pool."""
 
 import functools
 from collections import Counter
@@ -10,6 +10,7 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -22,7 +23,9 @@ SLOTS = 24
 MODEL = tiny_model("mistral")
 MODEL.generation_config.eos_token_id = [*range(12)]
 SLOT_BYTES = 2 * 2 * 2 * 12 * 4
-EVENTS = ("finished", "searched", "aborted", "preemptions", "swaps", "copies", "prefix_hit_tokens")
+COUNTERS = ("preemptions", "swaps", "copies", "prefix_hit_tokens")
+EVENTS = ("finished", "searched", "aborted", "paused", "outlasted a flood", *COUNTERS)
+LONGEST_STALL = 3 * SLOTS  # steps in which no sequence gets logits
 seen = Counter()
 
 prompts = st.builds(
@@ -48,7 +51,7 @@ def roomy_llm():
     return harsh_llm(MODEL, max_model_len=SLOTS, enable_prefix_caching=False)
 
 
-@functools.cache
+@functools.lru_cache(1000)
 def alone(prompt, *choices):
     roomy_llm().steps.clear()
     return roomy_llm().generate(as_prompt(prompt), make_params(*choices), use_tqdm=False)[0]
@@ -59,6 +62,12 @@ def assert_balanced(pool, tables):
     assert all(pool.reference_count(b) == holders[b] for b in range(pool.num_blocks))
     untouched = range(pool.num_touched, pool.num_blocks)
     assert sorted([*holders, *pool._empty, *pool._idle, *untouched]) == [*range(pool.num_blocks)]
+
+
+def answers_behind(branch):
+    """Until its prompt is computed, one sequence stands for all of a request's samples or beams."""
+    params = branch.request.params
+    return 1 if branch.num_generated else getattr(params, "n", None) or params.beam_width
 
 
 class EngineMachine(RuleBasedStateMachine):
@@ -84,10 +93,14 @@ class EngineMachine(RuleBasedStateMachine):
         )
         self.engine = self.llm.engine
         self.engine.listeners.append(self.nothing_shared_was_written)
+        self.engine.listeners.append(self.calls_got_equal_shares)
         self.budget, self.max_num_seqs = budget, max_num_seqs
         self.expected = {}  # of the live requests
         self.searches = {}
-        self.arrivals = 0
+        self.call_of = {}  # by request id; the calls are numbered in order of arrival
+        self.large_calls = set()
+        self.arrivals = self.stall = 0
+        self.caching = caching
 
     @rule(
         prompt=prompts,
@@ -98,9 +111,42 @@ class EngineMachine(RuleBasedStateMachine):
     )
     def arrive(self, prompt, choices, copies):
         for _ in range(copies):
+            self.add_call([prompt], choices)
+
+    @rule(
+        prompts=st.lists(prompts, min_size=1, max_size=5),
+        choices=st.tuples(st.integers(1, 8), st.integers(0, 3), st.just(False), st.integers(1, 12)),
+    )
+    def arrive_as_one_call(self, prompts, choices):
+        self.add_call(prompts, choices)
+
+    def add_call(self, prompts, choices):
+        call = self.arrivals + 1
+        for prompt in prompts:
             self.arrivals += 1
-            self.engine.add_request(str(self.arrivals), as_prompt(prompt), make_params(*choices))
-            self.expected[str(self.arrivals)] = alone(prompt, *choices)
+            name, params = str(self.arrivals), make_params(*choices)
+            if len(prompts) == 1:
+                self.engine.add_request(name, as_prompt(prompt), params)
+            else:
+                request = self.engine.validator.make_request(name, as_prompt(prompt), params)
+                self.engine.enqueue(request, call)
+            self.expected[name], self.call_of[name] = alone(prompt, *choices), call
+        if len(prompts) * params.n > 1:
+            self.large_calls.add(call)
+
+    @precondition(lambda self: self.expected)
+    @rule(length=st.integers(1, 12))
+    def flood(self, length):
+        """The oldest request ends even though new calls never stop coming."""
+        oldest, first_of_flood = next(iter(self.expected)), self.arrivals + 1
+        for _ in range(20_000):
+            if oldest not in self.expected:
+                break
+            if sum(int(name) >= first_of_flood for name in self.expected) < 3:
+                self.add_call([tuple(random_ids(length, self.arrivals % 5))], (3, None, False, 1))
+            self.step(1)
+        assert oldest not in self.expected
+        seen["outlasted a flood"] += 1
 
     @rule(prompt=prompts, width=st.integers(1, 4), max_tokens=st.integers(1, 8))
     def search(self, prompt, width, max_tokens):
@@ -110,20 +156,72 @@ class EngineMachine(RuleBasedStateMachine):
             name, as_prompt(prompt), params
         )
         self.engine.enqueue(self.searches[name])
+        self.call_of[name] = self.arrivals
+        if width > 1:
+            self.large_calls.add(self.arrivals)
         roomy_llm().steps.clear()
         (self.expected[name],) = roomy_llm().beam_search(as_prompt(prompt), params)
 
     @rule(count=st.integers(1, 8))
     def step(self, count):
         for _ in range(count):
-            had_work = bool(self.expected)
+            had_work, before = bool(self.expected), self.engine.stats()
+            self.llm.steps.clear()
+            self.note_who_has_work()
             for output in self.engine.step():
                 self.check(output)
             sizes = [end - start for start, end in self.llm.steps[-1]]
             assert all(sizes) and sum(sizes) <= self.budget and len(sizes) <= self.max_num_seqs
             assert bool(sizes) == had_work  # live requests always make progress
+            if had_work and self.engine.stats().preemptions == before.preemptions:
+                self.nobody_waits_for_blocks_behind_a_larger_call()
             seen["steps"] += had_work
             self.blocks_balance()
+
+    def note_who_has_work(self):
+        calls = sorted({self.call_of[name] for name in self.expected})
+        self.active = calls[: min(self.max_num_seqs, self.budget)]
+        self.holding, self.ready, self.seats_of = Counter(), [], {}
+        for sequence, branch in self.engine.branches.items():
+            call = self.call_of[branch.request.request_id]
+            self.holding[call] += bool(sequence.block_table)
+            self.seats_of[sequence] = call, answers_behind(branch)
+            if sequence.block_table and not sequence.is_held:
+                self.ready.append(sequence)
+
+    def calls_got_equal_shares(self, event):
+        """A call with a paused sequence has as many seats, or else tokens, as any other has."""
+        self.seats, self.tokens = Counter(), Counter()
+        for chunk in event.chunks:
+            call, answers = self.seats_of[chunk.sequence]
+            self.seats[call] += answers
+            self.tokens[call] += len(chunk)
+        chunks_of = Counter(self.seats_of[chunk.sequence][0] for chunk in event.chunks)
+        assert set(chunks_of) <= set(self.active)
+        most_tokens = max([self.tokens[call] for call in self.large_calls] + [0])
+        ran = {chunk.sequence for chunk in event.chunks}
+        for sequence in self.ready:
+            if sequence not in ran and sequence.block_table:
+                call = self.seats_of[sequence][0]
+                assert call in self.large_calls and self.tokens[call] > 0
+                has_seats = self.seats[call] + 1 >= max(chunks_of.values())
+                assert has_seats or self.tokens[call] + 1 >= most_tokens
+                seen["paused"] += 1
+        self.stall = 0 if event.advanced else self.stall + 1
+        assert self.stall < LONGEST_STALL
+
+    def nobody_waits_for_blocks_behind_a_larger_call(self):
+        """Other reasons to wait are a prefix on its way, and an earlier call of one sequence."""
+        left_out = [call for call in self.active if not self.holding[call] + self.tokens[call]]
+        if not self.caching and left_out and self.large_calls.issuperset(left_out):
+            assert max(self.holding.values()) <= 1
+
+    @invariant()
+    def every_answer_is_seated_or_waiting(self):
+        stats = self.engine.stats()
+        assert stats.running <= self.max_num_seqs
+        answers = sum(map(answers_behind, self.engine.branches.values()))
+        assert stats.running + stats.waiting == answers
 
     def check(self, output):
         expected = self.expected[output.request_id]
@@ -177,7 +275,7 @@ class EngineMachine(RuleBasedStateMachine):
             self.step(1)
         stats = self.engine.stats()
         assert (self.expected, stats.used_blocks) == ({}, 0)
-        seen.update({name: getattr(stats, name, 0) for name in EVENTS})
+        seen.update({name: getattr(stats, name) for name in COUNTERS})
 
 
 def run_machine(examples, random_seed):
@@ -192,9 +290,9 @@ def test_no_leak_no_hang_and_no_changed_token():
 
 
 @pytest.mark.soak
-def test_a_hundred_thousand_steps():
+def test_a_million_steps():
     seen.clear()
-    while seen["steps"] < 100_000:
+    while seen["steps"] < 1_000_000:
         run_machine(100, random_seed=1 + seen["steps"])
     print(dict(seen))
     assert min(seen[event] for event in EVENTS) > 200, seen
