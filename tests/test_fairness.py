@@ -106,7 +106,7 @@ def test_a_generate_is_one_call(tiny_folder):
     llm.generate(["a", "b", "c"], greedy(2), use_tqdm=False)
     assert [len(step) for step in llm.steps] == [2] * 6
     calls = []
-    llm.engine.listeners.append(lambda _: calls.append(len(llm.engine.scheduler.calls)))
+    llm.engine.listeners.append(lambda _: calls.append(len(llm.engine.scheduler.by_call)))
     llm.generate(["a", "b", "c"], greedy(1), use_tqdm=False)
     assert calls == [2, 2, 2]
 

@@ -198,6 +198,8 @@ class EngineMachine(RuleBasedStateMachine):
             self.tokens[call] += len(chunk)
         chunks_of = Counter(self.seats_of[chunk.sequence][0] for chunk in event.chunks)
         assert set(chunks_of) <= set(self.active)
+        if any(call in self.large_calls and not self.tokens[call] for call in self.active):
+            assert self.tokens.total() < self.budget, "a share goes to no other call"
         most_tokens = max([self.tokens[call] for call in self.large_calls] + [0])
         ran = {chunk.sequence for chunk in event.chunks}
         for sequence in self.ready:

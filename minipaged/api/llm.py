@@ -4,22 +4,19 @@ import dataclasses
 import uuid
 from collections import abc
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
-from typing import Any, Self, TypeVar, cast
-
-from tqdm.auto import tqdm
+from typing import Any, Self, TypeVar
 
 from minipaged import checks
 from minipaged.api.assembly import build_engine
+from minipaged.api.progress import run_to_completion
 from minipaged.api.shared_engine import SharedEngine
 from minipaged.api.subscription import Subscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-from minipaged.engine.interrupts import defer_interrupts
 from minipaged.engine.request import BaseRequest
 from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
-from minipaged.text.chat import Conversation, chat_prompt
+from minipaged.text.chat import Conversation, chat_prompts
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 R = TypeVar("R", bound=BaseRequest)
@@ -45,7 +42,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete the prompts in one continuous batch. The results keep their order."""
         requests = _make_requests(self.engine.validator.make_request, prompts, sampling_params)
-        self._run(requests, use_tqdm)
+        run_to_completion(self._shared, requests, use_tqdm)
         return [request.output() for request in requests]
 
     def beam_search(
@@ -57,7 +54,7 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """For each prompt, the `beam_width` most likely answers that the search finds."""
         requests = _make_requests(self.engine.validator.make_beam_request, prompts, params)
-        self._run(requests, use_tqdm)
+        run_to_completion(self._shared, requests, use_tqdm)
         return [request.result() for request in requests]
 
     def chat(
@@ -72,16 +69,14 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
-        options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            **_template_options(chat_template_kwargs),
-        }
-        conversations = cast(list[Conversation], messages if is_many else [messages])
-        tokenizer = self.engine.validator.require_tokenizer("chat")
-        prompts = [chat_prompt(tokenizer, each, **options) for each in conversations]
+        prompts = chat_prompts(
+            self.engine.validator.require_tokenizer("chat"),
+            messages,
+            chat_template_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+        )
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -94,7 +89,7 @@ class LLM:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
         tokenizer = self.engine.validator.require_tokenizer("stream")
         if isinstance(prompt, list):
-            prompt = chat_prompt(tokenizer, prompt, **_template_options(chat_template_kwargs))
+            (prompt,) = chat_prompts(tokenizer, [prompt], chat_template_kwargs)
         (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
         if request.params.n > 1:
             raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
@@ -127,22 +122,6 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @defer_interrupts()  # `follow` raises a Ctrl-C between steps, and never inside tqdm's lock
-    def _run(self, requests: abc.Sequence[BaseRequest], use_tqdm: bool) -> None:
-        bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
-        subscription, num_tokens = Subscription(requests, final_only=True), 0
-        try:
-            with bar, closing(self._shared.follow(subscription)) as outputs:
-                for result in outputs:
-                    num_tokens += sum(len(output.token_ids) for output in result.outputs)
-                    rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
-                    bar.set_postfix_str(f"{rate:.0f} tokens/s" * bool(rate), refresh=False)
-                    bar.update()
-        except Exception as error:
-            for index in (i for i, request in enumerate(requests) if request.error is error):
-                error.add_note(f"Raised for prompts[{index}].")
-            raise
-
 
 def _make_requests(
     make: Callable[[str, Prompt, Any], R], prompts: Prompt | abc.Sequence[Prompt], params: Any
@@ -162,9 +141,3 @@ def _make_requests(
             where = f"prompts[{index}]: " if len(prompts) > 1 else ""
             raise ValueError(f"{where}{error}") from None
     return requests
-
-
-def _template_options(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if not isinstance(options, Mapping | None):
-        checks.reject("chat_template_kwargs", "a dict", options)
-    return options or {}

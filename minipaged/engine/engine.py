@@ -12,6 +12,7 @@ from minipaged.engine.fork_guard import refuse_if_forked
 from minipaged.engine.interrupts import defer_interrupts
 from minipaged.engine.request import BaseRequest, Branch
 from minipaged.engine.scheduler import Scheduler
+from minipaged.engine.stats import collect_stats
 from minipaged.engine.validator import Prompt, Validator
 from minipaged.memory.manager import Move
 from minipaged.outputs import EngineStats, RequestOutput
@@ -66,12 +67,12 @@ class Engine:
         for branch, samples in result.samples.items():
             branch.commit(samples)
             advanced[branch.request.request_id] = branch.request
-        for chunk in chunks:
-            # A choice's newest token was drawn, not computed. A held beam has yet to draw one.
-            sequence = chunk.sequence
-            self.scheduler.mark_computed(chunk, len(sequence.token_ids) - (not sequence.is_held))
-
         self.advanced |= advanced
+        for chunk in chunks:
+            # A sequence's newest token has no K/V yet, except in a beam that is waiting to get one.
+            known = len(chunk.sequence.token_ids)
+            self.scheduler.mark_computed(chunk, known if chunk.sequence.is_held else known - 1)
+
         forks: dict[Branch, list[Branch]] = {}
         for request in advanced.values():
             if new := request.after_step():  # samples split off, and beams are selected
@@ -121,7 +122,7 @@ class Engine:
         self._aborts += [request_ids] if isinstance(request_ids, str) else request_ids
         if not self._is_busy:
             with self._busy():
-                pass
+                pass  # the aborts are carried out as this block ends
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -151,21 +152,7 @@ class Engine:
         self.scheduler.blocks.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
-        scheduler, blocks = self.scheduler, self.scheduler.blocks
-        seated = min(len(scheduler.running), scheduler.max_num_seqs)
-        return EngineStats(
-            num_blocks=blocks.pool.num_blocks,
-            block_size=blocks.block_size,
-            bytes_per_block=self.runner.bytes_per_block,
-            used_blocks=blocks.pool.num_used,
-            peak_used_blocks=blocks.pool.peak_used,
-            running=seated,
-            waiting=scheduler.seats_wanted - seated,
-            preemptions=scheduler.preemptions,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            swaps=blocks.swaps,
-            copies=blocks.copies,
-        )
+        return collect_stats(self.scheduler, self.runner)
 
     @defer_interrupts()
     def close(self) -> None:

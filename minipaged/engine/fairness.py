@@ -15,51 +15,12 @@ Why every request ends. Call the first of a call's sequences that has work to do
    started last goes first. So the one that started first runs in every step, and finishes.
 """
 
-from collections import OrderedDict
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Container
+from dataclasses import dataclass
+from itertools import chain, islice
 
+from minipaged.engine.queues import Call, Queues
 from minipaged.sequence import Sequence
-
-# An ordered set, oldest first: a queue from whose middle an abort can remove in O(1).
-Queue = OrderedDict[Sequence, None]
-
-
-@dataclass(eq=False)
-class Call:
-    turn: int  # orders calls: when it arrived, or last went from holding no blocks to holding some
-    running: Queue = field(default_factory=Queue)
-    waiting: Queue = field(default_factory=Queue)
-    seats_wanted: int = 0
-    is_single: bool = True  # it has never wanted a second seat
-
-    def first_in_line(self, seats: int) -> list[Sequence]:
-        seated = []
-        for sequence in chain(self.running, self.waiting):
-            if seats <= 0:
-                break
-            if not sequence.is_held:
-                seated.append(sequence)
-                seats -= sequence.seats
-        return seated
-
-    def insert_after_parents(self, forks: dict[Sequence, list[Sequence]]) -> None:
-        for queue in (self.running, self.waiting):
-            parents_left, front = sum(parent in queue for parent in forks), []
-            while parents_left:
-                sequence, _ = queue.popitem(last=False)
-                front += [sequence, *forks.get(sequence, ())]
-                parents_left -= sequence in forks
-            for sequence in reversed(front):
-                queue[sequence] = None
-                queue.move_to_end(sequence, last=False)
-
-    def next_victim(self) -> Sequence:
-        """Its youngest running sequence. Held beams go before the leader, however young that is."""
-        leader = next((sequence for sequence in self.running if not sequence.is_held), None)
-        others = (sequence for sequence in reversed(self.running) if sequence is not leader)
-        return next(others, next(iter(self.running)))
 
 
 @dataclass
@@ -67,13 +28,18 @@ class Budget:
     tokens: int  # left to spend in this step
 
 
-def fair_order(calls: list[Call], seats: int, tokens: int) -> list[tuple[Sequence, Budget]]:
+def fair_order(queues: Queues, seats: int, tokens: int) -> list[tuple[Sequence, Budget]]:
     """The sequences that get a seat, each with the budget that it draws on.
 
     The order is round-robin: every call's first sequence, then every call's second, and so on.
     """
+    calls = list(islice(queues.by_call.values(), min(seats, tokens)))
+    if all(call.is_single for call in calls):  # the same result as below, but sooner
+        budget, in_line = Budget(tokens), chain(queues.running, queues.waiting)
+        return [(sequence, budget) for sequence in islice(in_line, len(calls))]
+
     seat_shares = equal_shares(seats, [call.seats_wanted for call in calls])
-    seated = list(map(Call.first_in_line, calls, seat_shares))
+    seated = list(map(_first_in_line, calls, seat_shares))
     uncomputed = [sum(len(each) - each.num_computed for each in group) for group in seated]
     # Calls of one sequence pool their shares. Two prompts then finish one after the other, rather
     # than both as late as the second.
@@ -96,10 +62,31 @@ def equal_shares(total: int, demands: list[int]) -> list[int]:
 
 
 def choose_victim(
-    calls: Iterable[Call], scheduled: Container[Sequence], more_than: int = 0
+    queues: Queues, seats: int, scheduled: Container[Sequence], to_admit: Sequence | None
 ) -> Sequence | None:
-    """From the call with the most running sequences, if that is `more_than` so many."""
-    holders = [call for call in calls if len(call.running) > more_than]
-    holders.sort(key=lambda call: (len(call.running), call.turn), reverse=True)
-    victims = (call.next_victim() for call in holders)
-    return next((victim for victim in victims if victim not in scheduled), None)
+    """From the call with the most running sequences, and never one that is in this step.
+
+    To admit a sequence, that call must be left with at least as many as the admitted one's.
+    """
+    fewest = 2 + len(queues.by_call[to_admit.call_id].running) if to_admit else 1
+    calls = [call for call in islice(queues.by_call.values(), seats) if len(call.running) >= fewest]
+    calls.sort(key=lambda call: (len(call.running), call.turn), reverse=True)
+    return next((victim for victim in map(_last_in_line, calls) if victim not in scheduled), None)
+
+
+def _first_in_line(call: Call, seats: int) -> list[Sequence]:
+    seated = []
+    for sequence in chain(call.running, call.waiting):
+        if seats <= 0:
+            break
+        if not sequence.is_held:
+            seated.append(sequence)
+            seats -= sequence.seats
+    return seated
+
+
+def _last_in_line(call: Call) -> Sequence:
+    """Its youngest running sequence. But held beams go before the leader, however young that is."""
+    leader = next((sequence for sequence in call.running if not sequence.is_held), None)
+    others = (sequence for sequence in reversed(call.running) if sequence is not leader)
+    return next(others, next(iter(call.running)))

@@ -1,142 +1,88 @@
 """Continuous batching: before every step, decide who runs and for how many tokens."""
 
-from collections import OrderedDict
-from collections.abc import Hashable
-from itertools import chain, count, islice
-
-from minipaged.engine.fairness import Budget, Call, Queue, choose_victim, fair_order
+from minipaged.engine.fairness import choose_victim, fair_order
+from minipaged.engine.queues import Queues
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.prefix_cache import BlockKey
 from minipaged.sequence import Chunk, Sequence
 
 
-class Scheduler:
-    """`fairness.py` says whose turn it is. A step's work never depends on the queue's length."""
+class Scheduler(Queues):
+    """Within a call, running sequences go first, and the youngest is the one to be preempted.
+
+    `fairness.py` interleaves the calls. A step's work never depends on the length of the queue.
+    """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int) -> None:
+        super().__init__()
         self.blocks = blocks
         self.max_num_seqs = max_num_seqs
         self.token_budget = token_budget
-        self.running, self.waiting = Queue(), Queue()  # those with blocks, and those without
-        self.calls: OrderedDict[Hashable, Call] = OrderedDict()  # each has its part of both queues
-        self.seats_wanted = self.preemptions = self.prefix_hit_tokens = 0
-        self._clock = count(1)
-        self._pool_is_full = False  # in this step; admitting more would only cause preemptions
+        self.preemptions = self.prefix_hit_tokens = 0
 
     def schedule(self) -> list[Chunk]:
-        chunks: dict[Sequence, Chunk] = {}
-        being_filled: set[BlockKey | None] = set()
+        self._chunks: dict[Sequence, Chunk] = {}
+        self._being_filled: set[BlockKey | None] = set()  # the blocks that those chunks compute
         self._pool_is_full = False
-        for sequence, budget in self._in_turn():
-            if budget.tokens and (
-                self._grow(sequence, chunks)
-                if sequence in self.running
-                else self._admit(sequence, chunks, being_filled)
-            ):
+        for sequence, budget in fair_order(self, self.max_num_seqs, self.token_budget):
+            get_blocks = self._grow if sequence in self.running else self._admit
+            if budget.tokens and get_blocks(sequence):
                 start = sequence.num_computed
                 end = min(len(sequence.token_ids), start + budget.tokens)
-                chunks[sequence] = Chunk(sequence, start, end)
+                self._chunks[sequence] = Chunk(sequence, start, end)
                 budget.tokens -= end - start
                 if self.waiting:
-                    being_filled.add(self.blocks.next_key(sequence))
-        if not chunks and self.running:  # only held beams have blocks, and their siblings need them
-            while self._preempt(chunks):
+                    self._being_filled.add(self.blocks.next_key(sequence))
+        if self.running and not self._chunks:  # held beams have the blocks that their siblings need
+            while self._preempt():
                 pass
             return self.schedule()
-        return list(chunks.values())
+        return list(self._chunks.values())
 
-    def _in_turn(self) -> list[tuple[Sequence, Budget]]:
-        calls = self._active_calls()
-        if all(call.is_single for call in calls):  # the fair order is then that of the two queues
-            budget, in_line = Budget(self.token_budget), chain(self.running, self.waiting)
-            return [(sequence, budget) for sequence in islice(in_line, len(calls))]
-        return fair_order(calls, self.max_num_seqs, self.token_budget)
-
-    def _active_calls(self) -> list[Call]:
-        return list(islice(self.calls.values(), min(self.max_num_seqs, self.token_budget)))
-
-    def _grow(self, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
+    def _grow(self, sequence: Sequence) -> bool:
         """Find room for its next token. False if it was itself preempted for that."""
         while not self.blocks.grow(sequence):
-            if self._preempt(chunks) is sequence:
+            if self._preempt() is sequence:
                 return False
         return True
 
-    def _admit(
-        self, sequence: Sequence, chunks: dict[Sequence, Chunk], being_filled: set[BlockKey | None]
-    ) -> bool:
+    def _admit(self, sequence: Sequence) -> bool:
         if self._pool_is_full:
             return False
         hits, missed = self.blocks.find_prefix(sequence)
-        if missed is not None and missed in being_filled:
+        if missed is not None and missed in self._being_filled:
             return False  # another sequence is computing that block: wait, and get a hit later
-        call = self.calls[sequence.call_id]
         while not self.blocks.admit(sequence, hits):
             self._pool_is_full = True  # or shorter prompts could keep a long one out for ever
-            if not self._preempt(chunks, more_than=len(call.running) + 1):
+            if not self._preempt(to_admit=sequence):  # only a larger call gives up blocks for it
                 return False
-        if not call.running:
-            call.turn = next(self._clock)
-        del self.waiting[sequence], call.waiting[sequence]
-        self.running[sequence] = call.running[sequence] = None
+        self.move_to_running(sequence)
         if sequence.num_cached_tokens is None:  # finding its own blocks again is no saving
             sequence.num_cached_tokens = sequence.num_computed
             self.prefix_hit_tokens += sequence.num_computed
         return True
 
-    def _preempt(self, chunks: dict[Sequence, Chunk], more_than: int = 0) -> Sequence | None:
+    def _preempt(self, to_admit: Sequence | None = None) -> Sequence | None:
         """The victim keeps its tokens. Unless its K/V is swapped out, they return as a prompt."""
-        victim = choose_victim(self._active_calls(), chunks, more_than)
-        if victim is not None:
+        if victim := choose_victim(self, self.max_num_seqs, self._chunks, to_admit):
             self.blocks.evict(victim)
-            call = self.calls[victim.call_id]
-            for queues in (self, call):
-                del queues.running[victim]
-                queues.waiting[victim] = None
-                queues.waiting.move_to_end(victim, last=False)
-            if not call.running:
-                call.turn = -next(self._clock)  # before every other waiting call
+            self.move_to_front_of_waiting(victim)
             self.preemptions += 1
-            self._pool_is_full = True
+            self._pool_is_full = True  # admitting more now would only cause more preemptions
         return victim
 
-    def mark_computed(self, chunk: Chunk, num_accepted: int | None = None) -> None:
-        """K/V past the first `num_accepted` tokens does not count, and will be overwritten."""
-        chunk.sequence.num_computed = (
-            chunk.end if num_accepted is None else min(chunk.end, num_accepted)
-        )
+    def mark_computed(self, chunk: Chunk, at_most: int | None = None) -> None:
+        """K/V past the sequence's first `at_most` tokens is rejected, and will be overwritten."""
+        chunk.sequence.num_computed = chunk.end if at_most is None else min(chunk.end, at_most)
         self.blocks.cache_computed_blocks(chunk.sequence)
 
-    def add(self, sequence: Sequence) -> None:
-        if sequence.call_id not in self.calls:
-            self.calls[sequence.call_id] = Call(turn=next(self._clock))
-        call = self.calls[sequence.call_id]
-        self.waiting[sequence] = call.waiting[sequence] = None
-        self._want_seats(call, sequence.seats)
-
     def fork(self, forks: dict[Sequence, list[Sequence]]) -> None:
-        """Parents, all of one call -> children. A child shares its parent's blocks and its age."""
         for parent, children in forks.items():
-            call = self.calls[parent.call_id]
-            self._want_seats(call, 1 + len(children) - parent.seats)
-            parent.seats = 1
             for child in children:
-                child.call_id = parent.call_id
                 self.blocks.fork(parent, child)
-                (self.running if parent in self.running else self.waiting)[child] = None
-        call.insert_after_parents(forks)
+        self.add_children(forks)
 
     def remove(self, sequence: Sequence) -> None:
         """The sequence finished or was aborted."""
-        call = self.calls[sequence.call_id]
-        for queue in (self.running, self.waiting, call.running, call.waiting):
-            queue.pop(sequence, None)
-        self._want_seats(call, -sequence.seats)
-        if not call.seats_wanted:
-            del self.calls[sequence.call_id]
+        self.discard(sequence)
         self.blocks.free(sequence)
-
-    def _want_seats(self, call: Call, change: int) -> None:
-        self.seats_wanted += change
-        call.seats_wanted += change
-        call.is_single &= call.seats_wanted <= 1

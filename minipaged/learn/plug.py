@@ -122,7 +122,7 @@ class _AllocatorPool(BlockPool):
 class _PolicyScheduler(Scheduler):
     def __init__(self, policy: Policy, old: Scheduler, calls: Counter[str]) -> None:
         super().__init__(old.blocks, old.max_num_seqs, old.token_budget)
-        self.policy, self.part_calls = policy, calls
+        self.policy, self.calls = policy, calls
 
     def grow(self, sequence: Sequence) -> bool:
         return self.blocks.grow(sequence)
@@ -132,7 +132,7 @@ class _PolicyScheduler(Scheduler):
         self.blocks.free(sequence)
 
     def schedule(self) -> list[Chunk]:
-        self.part_calls["policy"] += 1
+        self.calls["policy"] += 1
         running, waiting = list(self.running), deque(self.waiting)
         live = {*running, *waiting}
         plan = self.policy(running, waiting, self, self.token_budget)

@@ -9,6 +9,18 @@ from minipaged.text.tokenizer import Tokenizer, encode
 Conversation = list[dict[str, Any]]
 
 
+def chat_prompts(
+    tokenizer: Tokenizer, messages: Any, template_kwargs: Mapping[str, Any] | None, **options: Any
+) -> list[dict[str, Any]]:
+    """For one conversation, or for each of a list of them."""
+    if not isinstance(template_kwargs, Mapping | None):
+        checks.reject("chat_template_kwargs", "a dict", template_kwargs)
+    options |= template_kwargs or {}
+    is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+    conversations = messages if is_many else [messages]
+    return [chat_prompt(tokenizer, conversation, **options) for conversation in conversations]
+
+
 def chat_prompt(
     tokenizer: Tokenizer,
     messages: Conversation,
