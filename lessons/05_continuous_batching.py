@@ -219,9 +219,16 @@ print(f"\nCalls to your parts: {dict(llm.calls)}. Preemptions: {llm.engine.stats
 learn.show(trace, "5_trace")
 
 # %% [markdown]
-# The engine's own scheduler has the same three rules. It adds a limit on the number of sequences,
-# and what lesson 6 is about: forks, held sequences, and prompts that start from cached blocks.
-# vLLM's is `schedule` in `vllm/v1/core/sched/scheduler.py`.
+# The engine's own scheduler has the same three rules: `_grow` preempts, `_admit` admits, and the
+# loop in `schedule` cuts chunks. It adds a limit on the number of sequences, and what lesson 6 is
+# about: forks, held sequences, and prompts that start from cached blocks.
+#
+# It also shares each pass fairly. One user may send a thousand prompts at once, and with a plain
+# queue everybody else would wait for all of them. So `fair_order` takes sequences from the users in
+# turn. When every user has one sequence, as here, that is the order that you wrote: running
+# sequences first, and then the queue.
+#
+# vLLM's scheduler is `schedule` in `vllm/v1/core/sched/scheduler.py`.
 
 # %%
 learn.show_source("minipaged.engine.scheduler:Scheduler")

@@ -20,6 +20,10 @@ class Scheduler(Queues):
         self.token_budget = token_budget
         self.preemptions = self.prefix_hit_tokens = 0
 
+    @property
+    def num_seated(self) -> int:
+        return min(len(self.running), self.max_num_seqs)
+
     def schedule(self) -> list[Chunk]:
         self._chunks: dict[Sequence, Chunk] = {}
         self._being_filled: set[BlockKey | None] = set()  # the blocks that those chunks compute

@@ -7,7 +7,7 @@ from minipaged.runner import Runner
 
 def collect_stats(scheduler: Scheduler, runner: Runner) -> EngineStats:
     blocks = scheduler.blocks
-    seated = min(len(scheduler.running), scheduler.max_num_seqs)
+    seated = scheduler.num_seated
     return EngineStats(
         num_blocks=blocks.pool.num_blocks,
         block_size=blocks.block_size,

@@ -62,8 +62,8 @@ class Metrics:
         stats = self.llm.stats()
         used = stats.used_blocks / stats.num_blocks
         for kind, name, meaning, value in [
-            (GaugeMetricFamily, "num_requests_running", "Sequences with blocks.", stats.running),
-            (GaugeMetricFamily, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            (GaugeMetricFamily, "num_requests_running", "Sequences with a seat.", stats.running),
+            (GaugeMetricFamily, "num_requests_waiting", "Sequences without one.", stats.waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "Blocks held; 1 is all.", used),
             (CounterMetricFamily, "num_preemptions", "Preemptions.", stats.preemptions),
         ]:
