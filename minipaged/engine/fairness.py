@@ -41,11 +41,11 @@ def fair_order(queues: Queues, seats: int, tokens: int) -> list[tuple[Sequence, 
     seat_shares = equal_shares(seats, [call.seats_wanted for call in calls])
     seated = list(map(_first_in_line, calls, seat_shares))
     uncomputed = [sum(len(each) - each.num_computed for each in group) for group in seated]
-    # Calls of one sequence pool their shares. Two prompts then finish one after the other, rather
-    # than both as late as the second.
-    pooled, entries = Budget(0), []
+    # Single-sequence calls combine their shares. Two prompts then finish one after the other,
+    # rather than both as late as the second.
+    combined, entries = Budget(0), []
     for call, group, share in zip(calls, seated, equal_shares(tokens, uncomputed), strict=True):
-        budget = pooled if call.is_single else Budget(0)
+        budget = combined if call.is_single else Budget(0)
         budget.tokens += share
         for rank, sequence in enumerate(group):
             entries.append((rank, sequence in call.waiting, call.turn, sequence, budget))
