@@ -1,5 +1,7 @@
 """Continuous batching: before every step, decide who runs and for how many tokens."""
 
+import sys
+
 from minipaged.engine.fairness import choose_victim, fair_order
 from minipaged.engine.queues import Queues
 from minipaged.memory.manager import BlockManager
@@ -29,10 +31,12 @@ class Scheduler(Queues):
         self._being_filled: set[BlockKey | None] = set()  # the blocks that those chunks compute
         self._pool_is_full = False
         for sequence, budget in fair_order(self, self.max_num_seqs, self.token_budget):
-            get_blocks = self._grow if sequence in self.running else self._admit
-            if budget.tokens and get_blocks(sequence):
-                start = sequence.num_computed
-                end = min(len(sequence.token_ids), start + budget.tokens)
+            if not budget.tokens:
+                continue
+            if self._grow(sequence) if sequence in self.running else self._admit(sequence):
+                start, end = sequence.num_computed, len(sequence.token_ids)
+                if end - start > budget.tokens:  # chunked prefill: the rest comes in later steps
+                    end = start + budget.tokens
                 self._chunks[sequence] = Chunk(sequence, start, end)
                 budget.tokens -= end - start
                 if self.waiting:
@@ -75,9 +79,9 @@ class Scheduler(Queues):
             self._pool_is_full = True  # admitting more now would only cause more preemptions
         return victim
 
-    def mark_computed(self, chunk: Chunk, at_most: int | None = None) -> None:
+    def mark_computed(self, chunk: Chunk, at_most: int = sys.maxsize) -> None:
         """K/V past the sequence's first `at_most` tokens is rejected, and will be overwritten."""
-        chunk.sequence.num_computed = chunk.end if at_most is None else min(chunk.end, at_most)
+        chunk.sequence.num_computed = chunk.end if chunk.end < at_most else at_most
         self.blocks.cache_computed_blocks(chunk.sequence)
 
     def fork(self, forks: dict[Sequence, list[Sequence]]) -> None:

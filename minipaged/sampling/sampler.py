@@ -21,6 +21,7 @@ from minipaged.sampling.penalties import TokenCounts, apply_logit_bias, apply_pe
 from minipaged_kernels import Backend, Draw
 
 GREEDY_BELOW = 1e-5  # dividing by less would overflow
+_EMPTY_HASH = hashlib.blake2b(digest_size=3)  # 24 bits: all that a float32 holds
 
 
 @dataclass(slots=True)
@@ -108,5 +109,6 @@ def plan_draw(row: SamplingRow, vocab_size: int) -> Draw:
 
 def uniform(seed: int, choice_index: int, position: int) -> float:
     """A random number in [0, 1) from no state, so batching and preemption cannot change it."""
-    digest = hashlib.blake2b(b"%x %x %x" % (seed, choice_index, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24  # 24 bits: all that a float32 holds
+    hasher = _EMPTY_HASH.copy()
+    hasher.update(b"%x %x %x" % (seed, choice_index, position))
+    return int.from_bytes(hasher.digest()) / 2**24

@@ -6,6 +6,7 @@ together with a few before it, and the new text is the difference.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,8 +23,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, is_text: bool
     ) -> None:
         """`is_text`: the prompt came as a string, so it cannot end in half a character."""
-        self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
+        self._decode = decoder(tokenizer, skip_special_tokens)
         self._window, text = self._context(prompt)
         self._num_shown = len(text if is_text else text.rstrip(BROKEN))  # characters of the window
         self._num_settled = len(self._window) if self._num_shown == len(text) else 0  # its tokens
@@ -54,16 +54,18 @@ class Detokenizer:
                 return token_ids[-count:], text
         return token_ids[:], self._decode(token_ids)
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return decode(self._tokenizer, token_ids, self._skip_special_tokens)
-
 
 def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool) -> str:
+    return decoder(tokenizer, skip_special_tokens)(token_ids)
+
+
+def decoder(tokenizer: Tokenizer, skip_special_tokens: bool) -> Callable[[list[int]], str]:
     if _decodes_in_rust(type(tokenizer)) and "decode" not in vars(tokenizer):
         # This runs for every token, and Transformers' wrapper would triple its time.
-        return tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
+        backend = tokenizer.backend_tokenizer
+        return lambda token_ids: backend.decode(token_ids, skip_special_tokens)
     # The clean-up would rewrite text that has already been shown.
-    return tokenizer.decode(
+    return lambda token_ids: tokenizer.decode(
         token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
     )
 
