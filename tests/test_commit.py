@@ -97,3 +97,14 @@ def test_a_listener_that_raises_does_not_lengthen_an_answer(model):
     (result,) = engine.step()
     assert result.outputs[0].token_ids == reference_greedy(model, PROMPT, 2).token_ids
     assert engine.stats().used_blocks == 0 and not engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_a_preempted_request_with_prompt_logprobs_goes_on_where_it_was(length):
+    model, prompt = tiny_model("llama"), random_ids(length)
+    llm = harsh_llm(model, num_blocks=8, block_size=4)
+    prompts = [as_prompt([1, 2, 3]), as_prompt(prompt)]
+    _, result = llm.generate(prompts, [greedy(20), greedy(20, prompt_logprobs=1)], use_tqdm=False)
+    assert llm.engine.stats().preemptions > 0
+    assert result.outputs[0].token_ids == reference_greedy(model, prompt, 20).token_ids
+    assert len(result.prompt_logprobs) == length

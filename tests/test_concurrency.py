@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from harness import as_prompt, generate, greedy, harsh_llm
+from harness import as_prompt, forcing, generate, greedy, harsh_llm
 from minipaged import AsyncLLM, BeamSearchParams
 from minipaged.parity import reference_greedy
 from servers import Gate, wait_until
@@ -239,3 +239,19 @@ def test_a_forked_child_is_told_to_use_spawn(llm, model, call):
 
 def call_in_child(name):
     FORKED_CALLS[name]()
+
+
+def test_a_stream_that_failed_while_unread_still_gives_its_text(tiny_folder):
+    llm = harsh_llm(tiny_folder)
+    stream = llm.stream("a", greedy(30, logits_processors=[forcing([70] * 9)]))
+    text = next(stream)
+    generate(llm, "b", greedy(20, ignore_eos=True))  # its steps run the stream into its failure
+    with pytest.raises(RuntimeError) as raised:
+        for piece in stream:
+            text += piece
+    assert text == "e" * 9 and isinstance(raised.value.__cause__, StopIteration)
+
+
+def test_generate_raises_a_processors_own_error_even_if_that_is_stop_iteration(model):
+    with pytest.raises(StopIteration):
+        generate(harsh_llm(model), [1], greedy(3, logits_processors=[forcing([5])]))

@@ -98,6 +98,25 @@ def test_two_large_calls_halve_the_seats(model):
     assert (engine.stats().running, engine.stats().waiting) == (8, 16)
 
 
+def test_calls_that_wait_for_a_prefix_leave_their_tokens_to_the_one_that_computes_it(model):
+    llm = harsh_llm(model, num_blocks=256, max_num_batched_tokens=512)
+    for number in range(64):
+        params = SamplingParams(n=2, max_tokens=2)
+        llm.engine.add_request(str(number), as_prompt([*random_ids(496), number]), params)
+    drain(llm.engine)
+    assert llm.steps[:2] == [[(0, 497)], [(497, 498)] + [(496, 497)] * 63 + [(497, 498)]]
+
+
+def test_calls_that_wait_for_blocks_leave_their_seats_and_preempt_nothing_in_vain(model):
+    llm = harsh_llm(model, num_blocks=30, max_num_seqs=16)
+    for number in range(8):  # one prompt and its samples take 19 + 7 blocks
+        params = SamplingParams(n=8, max_tokens=3, ignore_eos=True)
+        llm.engine.add_request(str(number), as_prompt(random_ids(300, number)), params)
+    drain(llm.engine)
+    assert llm.steps == [[(0, 300)], [(300, 301)] * 8, [(301, 302)] * 8] * 8
+    assert llm.engine.stats().preemptions == 0
+
+
 def test_a_generate_is_one_call(tiny_folder):
     llm = harsh_llm(tiny_folder, max_num_seqs=2)
     stream = llm.stream("a stream", greedy(200))

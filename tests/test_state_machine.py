@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 import pytest
-from hypothesis import seed, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -182,6 +182,7 @@ class EngineMachine(RuleBasedStateMachine):
         calls = sorted({self.call_of[name] for name in self.expected})
         self.active = calls[: min(self.max_num_seqs, self.budget)]
         self.holding, self.ready, self.seats_of = Counter(), [], {}
+        self.length_of = {sequence: len(sequence) for sequence in self.engine.branches}
         for sequence, branch in self.engine.branches.items():
             call = self.call_of[branch.request.request_id]
             self.holding[call] += bool(sequence.block_table)
@@ -190,33 +191,45 @@ class EngineMachine(RuleBasedStateMachine):
                 self.ready.append(sequence)
 
     def calls_got_equal_shares(self, event):
-        """A call with a paused sequence has as many seats, or else tokens, as any other has."""
+        """A call with a paused sequence has its share, and nothing that it could use is left."""
         self.seats, self.tokens = Counter(), Counter()
         for chunk in event.chunks:
             call, answers = self.seats_of[chunk.sequence]
             self.seats[call] += answers
             self.tokens[call] += len(chunk)
-        chunks_of = Counter(self.seats_of[chunk.sequence][0] for chunk in event.chunks)
-        assert set(chunks_of) <= set(self.active)
-        if any(call in self.large_calls and not self.tokens[call] for call in self.active):
-            assert self.tokens.total() < self.budget, "a share goes to no other call"
-        most_tokens = max([self.tokens[call] for call in self.large_calls] + [0])
+        assert set(self.tokens) <= set(self.active)
+        if self.tokens.total() < self.budget:
+            assert all(chunk.end == self.length_of[chunk.sequence] for chunk in event.chunks)
+        is_spent = self.tokens.total() == self.budget or self.seats.total() >= self.max_num_seqs
         ran = {chunk.sequence for chunk in event.chunks}
         for sequence in self.ready:
             if sequence not in ran and sequence.block_table:
                 call = self.seats_of[sequence][0]
                 assert call in self.large_calls and self.tokens[call] > 0
-                has_seats = self.seats[call] + 1 >= max(chunks_of.values())
-                assert has_seats or self.tokens[call] + 1 >= most_tokens
+                has_seats = self.seats[call] >= self.max_num_seqs // len(self.active)
+                assert has_seats or self.tokens[call] >= self.budget // len(self.active)
+                assert is_spent or self.engine.scheduler.blocks.pool.num_free == 0
                 seen["paused"] += 1
         self.stall = 0 if event.advanced else self.stall + 1
         assert self.stall < LONGEST_STALL
 
     def nobody_waits_for_blocks_behind_a_larger_call(self):
-        """Other reasons to wait are a prefix on its way, and an earlier call of one sequence."""
+        """Unless it would not fit even beside one sequence of each call.
+
+        Other reasons to wait are a prefix on its way, and an earlier call of one sequence.
+        """
         left_out = [call for call in self.active if not self.holding[call] + self.tokens[call]]
         if not self.caching and left_out and self.large_calls.issuperset(left_out):
-            assert max(self.holding.values()) <= 1
+            assert max(self.holding.values()) <= 1 or self.most_needed() > SLOTS
+
+    def most_needed(self):
+        """Slots for the longest sequence of each call that ran, and the longest that waits."""
+        size, longest = self.engine.scheduler.blocks.block_size, Counter()
+        for sequence, length in self.length_of.items():
+            call = self.seats_of[sequence][0]
+            key = call if self.tokens[call] else "waiting"
+            longest[key] = max(longest[key], -(-length // size) * size)
+        return longest.total()
 
     @invariant()
     def every_answer_is_seated_or_waiting(self):
@@ -282,6 +295,7 @@ class EngineMachine(RuleBasedStateMachine):
 
 def run_machine(examples, random_seed):
     limits = settings(max_examples=examples, stateful_step_count=30, deadline=None, database=None)
+    limits = settings(limits, phases=[Phase.generate])  # shrinking a failure takes many minutes
     run_state_machine_as_test(seed(random_seed)(EngineMachine), settings=limits)
 
 

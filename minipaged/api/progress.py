@@ -24,6 +24,9 @@ def run_to_completion(shared: SharedEngine, requests: Sequence[BaseRequest], sho
                     bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
                 bar.update()
     except Exception as error:
-        for index in (i for i, request in enumerate(requests) if request.error is error):
-            error.add_note(f"Raised for prompts[{index}].")
+        # A generator turns a logits processor's StopIteration into the cause of a RuntimeError.
+        for index, request in enumerate(requests):
+            if request.error and request.error in (error, error.__cause__):
+                request.error.add_note(f"Raised for prompts[{index}].")
+                raise request.error from request.error.__cause__
         raise

@@ -24,8 +24,13 @@ class Subscription:
         self._failure: Exception | None = None
 
     def post(self, output: RequestOutput | Exception) -> None:
+        """A failure is the last thing posted. The outputs before it can still be read."""
+        if self._failure:
+            return
         if isinstance(output, Exception):
             self._failure = output
+        elif error := self.requests[output.request_id].error:
+            self._failure = error
         else:
             self._unread[output.request_id] = output
 
@@ -36,9 +41,7 @@ class Subscription:
         """Call when it `is_ready`. Raises the error of a request that has failed."""
         if self._failure and not self._unread:
             raise self._failure
-        request_id, output = self._unread.popitem(last=False)
-        if error := self.requests[request_id].error:
-            raise error
+        _, output = self._unread.popitem(last=False)
         self.num_unfinished -= output.finished
         return output
 

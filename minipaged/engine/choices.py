@@ -22,7 +22,7 @@ class Request(BaseRequest):
         first, self.unforked = self.branches[0], self.branches[1:]
         first.sequence.seats = self.params.n
         self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
-        if self.params.prompt_logprobs is not None:
+        if self.params.prompt_logprobs is not None and len(self.prompt_token_ids) > 1:
             first.sequence.wants_logits_from = 0
 
     def after_step(self) -> dict[Branch, list[Branch]]:

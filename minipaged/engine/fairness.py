@@ -7,20 +7,22 @@ the call with the most running sequences loses one, and the call with the fewest
 
 Why every request ends. Call the first of a call's sequences that has work to do its leader.
 
-1. Only the oldest calls are active, few enough that each can have a seat and a token. A call stays
-   active until it ends.
+1. Every active call can have a seat and a token. They are the oldest, so a call stays active until
+   it ends.
 2. Waiting leaders are admitted in turn. While one does not fit, nothing is admitted after it. The
    pool therefore drains, and alone every sequence fits.
 3. A leader is preempted only when no other kind of sequence has blocks, and then the leader that
    started last goes first. So the one that started first runs in every step, and finishes.
 """
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from minipaged.engine.queues import Call, Queues
-from minipaged.sequence import Sequence
+from minipaged.memory.manager import BlockManager
+from minipaged.memory.prefix_cache import CachedBlock
+from minipaged.sequence import Chunk, Sequence
 
 
 @dataclass
@@ -28,12 +30,12 @@ class Budget:
     tokens: int  # left to spend in this step
 
 
-def fair_order(queues: Queues, seats: int, tokens: int) -> list[tuple[Sequence, Budget]]:
+def fair_order(queues: Queues) -> list[tuple[Sequence, Budget]]:
     """The sequences that get a seat, each with the budget that it draws on.
 
     The order is round-robin: every call's first sequence, then every call's second, and so on.
     """
-    calls = list(islice(queues.by_call.values(), min(seats, tokens)))
+    calls, seats, tokens = queues.active_calls(), queues.max_num_seqs, queues.token_budget
     if all(call.is_single for call in calls):  # the same result as below, but sooner
         budget, in_line = Budget(tokens), chain(queues.running, queues.waiting)
         return [(sequence, budget) for sequence in islice(in_line, len(calls))]
@@ -52,6 +54,32 @@ def fair_order(queues: Queues, seats: int, tokens: int) -> list[tuple[Sequence, 
     return [entry[3:] for entry in sorted(entries)]
 
 
+def pass_on_unused_shares(
+    queues: Queues, blocks: BlockManager, chunks: dict[Sequence, Chunk]
+) -> None:
+    """A call uses less than its share if it is not admitted, or finds its prompt in the cache.
+
+    What is left goes to paused sequences, round-robin, and then to prompts that were cut short.
+    """
+    calls = queues.active_calls()
+    if all(call.is_single for call in calls):
+        return  # they have drawn on one budget
+    seats = queues.max_num_seqs - sum(sequence.seats for sequence in chunks)
+    tokens = queues.token_budget - sum(map(len, chunks.values()))
+    paused = [
+        (each for each in call.running if each not in chunks and not each.is_held) for call in calls
+    ]
+    for sequence in filter(None, chain.from_iterable(zip_longest(*paused))):
+        if seats <= 0 or tokens == 0 or not blocks.grow(sequence):
+            break
+        chunks[sequence] = Chunk(sequence, sequence.num_computed, sequence.num_computed + 1)
+        seats, tokens = seats - sequence.seats, tokens - 1
+    for chunk in chunks.values():
+        more = min(tokens, len(chunk.sequence) - chunk.end)
+        chunk.end += more
+        tokens -= more
+
+
 def equal_shares(total: int, demands: list[int]) -> list[int]:
     """Max-min fair: what a small demand leaves of its share is divided among the larger ones."""
     shares = [0] * len(demands)
@@ -62,16 +90,33 @@ def equal_shares(total: int, demands: list[int]) -> list[int]:
 
 
 def choose_victim(
-    queues: Queues, seats: int, scheduled: Container[Sequence], to_admit: Sequence | None
+    queues: Queues, scheduled: Container[Sequence], to_admit: Sequence | None
 ) -> Sequence | None:
     """From the call with the most running sequences, and never one that is in this step.
 
     To admit a sequence, that call must be left with at least as many as the admitted one's.
     """
     fewest = 2 + len(queues.by_call[to_admit.call_id].running) if to_admit else 1
-    calls = [call for call in islice(queues.by_call.values(), seats) if len(call.running) >= fewest]
+    calls = [call for call in queues.active_calls() if len(call.running) >= fewest]
     calls.sort(key=lambda call: (len(call.running), call.turn), reverse=True)
     return next((victim for victim in map(_last_in_line, calls) if victim not in scheduled), None)
+
+
+def can_make_room(
+    queues: Queues,
+    blocks: BlockManager,
+    scheduled: Collection[Sequence],
+    to_admit: Sequence,
+    hits: list[CachedBlock],
+) -> bool:
+    """Whether it would fit if every possible victim went. If not, preempting only wastes work."""
+    if choose_victim(queues, scheduled, to_admit) is None:
+        return False
+    spared = 1 + len(queues.by_call[to_admit.call_id].running)  # in each call
+    oldest = (islice(call.running, spared) for call in queues.active_calls())
+    kept = {block for sequence in chain(scheduled, *oldest) for block in sequence.block_table}
+    kept -= {hit.block for hit in hits}  # it would share those
+    return len(kept) + -(-len(to_admit) // blocks.block_size) <= blocks.pool.num_blocks
 
 
 def _first_in_line(call: Call, seats: int) -> list[Sequence]:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from minipaged.sequence import Sequence
 
@@ -23,12 +23,22 @@ class Call:
 
 
 class Queues:
-    def __init__(self) -> None:
+    def __init__(self, max_num_seqs: int, token_budget: int) -> None:
+        self.max_num_seqs = max_num_seqs  # the seats of a step
+        self.token_budget = token_budget  # and its tokens
         self.running = Queue()  # sequences with blocks, including those that are paused
         self.waiting = Queue()
         self.by_call: OrderedDict[Hashable, Call] = OrderedDict()  # in order of arrival
         self.seats_wanted = 0
         self._clock = count(1)
+
+    @property
+    def num_seated(self) -> int:
+        return min(len(self.running), self.max_num_seqs)
+
+    def active_calls(self) -> list[Call]:
+        """The oldest calls, few enough that each can have a seat and a token. Only they run."""
+        return list(islice(self.by_call.values(), min(self.max_num_seqs, self.token_budget)))
 
     def add(self, sequence: Sequence) -> None:
         if sequence.call_id not in self.by_call:

@@ -2,7 +2,7 @@
 
 import sys
 
-from minipaged.engine.fairness import choose_victim, fair_order
+from minipaged.engine import fairness
 from minipaged.engine.queues import Queues
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.prefix_cache import BlockKey
@@ -16,21 +16,15 @@ class Scheduler(Queues):
     """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int) -> None:
-        super().__init__()
+        super().__init__(max_num_seqs, token_budget)
         self.blocks = blocks
-        self.max_num_seqs = max_num_seqs
-        self.token_budget = token_budget
         self.preemptions = self.prefix_hit_tokens = 0
-
-    @property
-    def num_seated(self) -> int:
-        return min(len(self.running), self.max_num_seqs)
 
     def schedule(self) -> list[Chunk]:
         self._chunks: dict[Sequence, Chunk] = {}
         self._being_filled: set[BlockKey | None] = set()  # the blocks that those chunks compute
         self._pool_is_full = False
-        for sequence, budget in fair_order(self, self.max_num_seqs, self.token_budget):
+        for sequence, budget in fairness.fair_order(self):
             if not budget.tokens:
                 continue
             if self._grow(sequence) if sequence in self.running else self._admit(sequence):
@@ -41,6 +35,7 @@ class Scheduler(Queues):
                 budget.tokens -= end - start
                 if self.waiting:
                     self._being_filled.add(self.blocks.next_key(sequence))
+        fairness.pass_on_unused_shares(self, self.blocks, self._chunks)
         if self.running and not self._chunks:  # held beams have the blocks that their siblings need
             while self._preempt():
                 pass
@@ -60,9 +55,12 @@ class Scheduler(Queues):
         hits, missed = self.blocks.find_prefix(sequence)
         if missed is not None and missed in self._being_filled:
             return False  # another sequence is computing that block: wait, and get a hit later
-        while not self.blocks.admit(sequence, hits):
+        if not self.blocks.can_admit(sequence, hits):
             self._pool_is_full = True  # or shorter prompts could keep a long one out for ever
-            if not self._preempt(to_admit=sequence):  # only a larger call gives up blocks for it
+            if not fairness.can_make_room(self, self.blocks, self._chunks, sequence, hits):
+                return False  # only a larger call gives up blocks for it, and only if that helps
+        while not self.blocks.admit(sequence, hits):
+            if not self._preempt(to_admit=sequence):
                 return False
         self.move_to_running(sequence)
         if sequence.num_cached_tokens is None:  # finding its own blocks again is no saving
@@ -72,7 +70,7 @@ class Scheduler(Queues):
 
     def _preempt(self, to_admit: Sequence | None = None) -> Sequence | None:
         """The victim keeps its tokens. Unless its K/V is swapped out, they return as a prompt."""
-        if victim := choose_victim(self, self.max_num_seqs, self._chunks, to_admit):
+        if victim := fairness.choose_victim(self, self._chunks, to_admit):
             self.blocks.evict(victim)
             self.move_to_front_of_waiting(victim)
             self.preemptions += 1

@@ -18,6 +18,7 @@ from minipaged.outputs import Logprobs
 from minipaged.sampling.logprobs import rank_tokens
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.penalties import TokenCounts, apply_logit_bias, apply_penalties
+from minipaged.sampling.processors import run_processors
 from minipaged_kernels import Backend, Draw
 
 GREEDY_BELOW = 1e-5  # dividing by less would overflow
@@ -64,7 +65,7 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
             logits[i].masked_fill_(~torch.as_tensor(backend.array(row.mask)), -math.inf)
         if row.params.logits_processors:
             try:
-                run_processors(row, logits[i])
+                run_processors(row.params.logits_processors, row.history, logits[i])
             except Exception as error:  # the user's code fails its own row alone
                 errors[i] = error
 
@@ -80,15 +81,6 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
         if token_id < 0 or i in errors:
             samples[i].error = errors.get(i) or why_no_token(logits[i])
     return samples
-
-
-def run_processors(row: SamplingRow, logits: Tensor) -> None:
-    input_ids = torch.tensor([row.history], device=logits.device)
-    for processor in row.params.logits_processors or ():
-        scores = processor(input_ids, logits[None].clone())
-        if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
-            raise ValueError(f"A logits processor must return a [1, {len(logits)}] tensor.")
-        logits.copy_(scores[0])
 
 
 def why_no_token(logits: Tensor) -> ValueError:
