@@ -17,8 +17,9 @@ lessons: $(VENV)/.installed-lessons
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
+# Most tests keep one core busy, so two run at once. Their idle threads must sleep, not spin.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not ($(SLOW) or soak)'
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal -m 'not ($(SLOW) or soak)'
 
 # Whole lessons, benchmarks, builds for other machines, pages and the router. Needs Chromium.
 test-slow: $(VENV)/.installed-dev

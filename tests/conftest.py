@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -17,6 +18,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("triton") and not has_triton():
         pytest.skip("Triton exists for Linux only")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection spends a second on torch's and Transformers' objects
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -55,13 +55,13 @@ class Scheduler(Queues):
         hits, missed = self.blocks.find_prefix(sequence)
         if missed is not None and missed in self._being_filled:
             return False  # another sequence is computing that block: wait, and get a hit later
-        if not self.blocks.can_admit(sequence, hits):
+        if not self.blocks.admit(sequence, hits):
             self._pool_is_full = True  # or shorter prompts could keep a long one out for ever
             if not fairness.can_make_room(self, self.blocks, self._chunks, sequence, hits):
                 return False  # only a larger call gives up blocks for it, and only if that helps
-        while not self.blocks.admit(sequence, hits):
-            if not self._preempt(to_admit=sequence):
-                return False
+            while not self.blocks.admit(sequence, hits):
+                if not self._preempt(to_admit=sequence):
+                    return False
         self.move_to_running(sequence)
         if sequence.num_cached_tokens is None:  # finding its own blocks again is no saving
             sequence.num_cached_tokens = sequence.num_computed
