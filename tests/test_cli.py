@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from harness import generate, greedy, harsh_llm, run_python
 from minipaged import parity
-from minipaged.bench import measure
+from minipaged.bench import measure, overhead
 from minipaged.bench.cpu_kernels import CASES
 from minipaged.bench.limit import least_seconds
 from minipaged.bench.systems import Setup
@@ -165,6 +165,13 @@ def test_the_chatting_benchmark_at_toy_size(tiny_folder):
 def test_the_kernel_benchmark_at_toy_size():
     run = run_python("-m", "minipaged.bench.cpu_kernels", "--layers", 1, "--repeats", 1)
     assert run.returncode == 0 and run.stdout.count("%") == len(CASES), run.stderr
+
+
+def test_the_overhead_benchmark_at_toy_size(tiny_folder, capsys):
+    overhead.main(str(tiny_folder), sequences=3, length=5, steps=2)
+    rows = [line.rsplit(maxsplit=2) for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [case for case, _, _ in rows] == list(overhead.CASES)
+    assert all(float(median) > 0 for _, median, _ in rows)
 
 
 def test_bench_counts_the_tokens_that_come_back(tiny_folder):

@@ -6,6 +6,7 @@ together with a few before it, and the new text is the difference.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from minipaged.text.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # how the bytes of an unfinished character decode
 LOOK_BACK = 16  # tokens; a character has at most four
-LONGEST_WINDOW = 6  # tokens; each costs time to decode, and so does shortening the window
+LONGEST_WINDOW = 4  # tokens; each costs time to decode, and so does shortening the window
 
 
 class Detokenizer:
@@ -22,8 +23,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, is_text: bool
     ) -> None:
         """`is_text`: the prompt came as a string, so it cannot end in half a character."""
-        self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
+        self._decode = decoder(tokenizer, skip_special_tokens)
         self._window, text = self._context(prompt)
         self._num_shown = len(text if is_text else text.rstrip(BROKEN))  # characters of the window
         self._num_settled = len(self._window) if self._num_shown == len(text) else 0  # its tokens
@@ -31,7 +31,7 @@ class Detokenizer:
     def append(self, token_id: int) -> str:
         """The whole characters that this token adds."""
         self._window.append(token_id)
-        text = decode(self._tokenizer, self._window, self._skip_special_tokens)
+        text = self._decode(self._window)
         new = text.rstrip(BROKEN)[self._num_shown :]
         self._num_shown += len(new)
         if not text.endswith(BROKEN):
@@ -54,18 +54,25 @@ class Detokenizer:
                 return token_ids[-count:], text
         return token_ids[:], self._decode(token_ids)
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return decode(self._tokenizer, token_ids, self._skip_special_tokens)
-
 
 def decode(tokenizer: Tokenizer, token_ids: list[int], skip_special_tokens: bool) -> str:
-    if _decodes_in_rust(type(tokenizer)) and "decode" not in tokenizer.__dict__:
-        # This runs for every token, and Transformers' wrapper would triple its time.
-        return tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
-    # The clean-up would rewrite text that has already been shown.
-    return tokenizer.decode(
-        token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-    )
+    return decoder(tokenizer, skip_special_tokens)(token_ids)
+
+
+def decoder(tokenizer: Tokenizer, skip_special_tokens: bool) -> Callable[[list[int]], str]:
+    """The result runs for every token, and Transformers' own `decode` would triple its time."""
+    backend = tokenizer.backend_tokenizer if _decodes_in_rust(type(tokenizer)) else None
+    attributes = vars(tokenizer)  # a program may give its tokenizer a `decode` of its own
+
+    def to_text(token_ids: list[int]) -> str:
+        if backend is not None and "decode" not in attributes:
+            return backend.decode(token_ids, skip_special_tokens)
+        # The clean-up would rewrite text that has already been shown.
+        return tokenizer.decode(
+            token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    return to_text
 
 
 @functools.cache
