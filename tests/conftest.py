@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.freeze()  # else every full collection spends a second on torch's and Transformers' objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(params=["reference", "cpu"])
 def backend(request):
     return request.param

@@ -223,11 +223,11 @@ class EngineMachine(RuleBasedStateMachine):
             assert max(self.holding.values()) <= 1 or self.most_needed() > SLOTS
 
     def most_needed(self):
-        """Slots for the longest sequence of each call that ran, and the longest that waits."""
+        """Slots for the longest sequence of each call with blocks, and the longest of the rest."""
         size, longest = self.engine.scheduler.blocks.block_size, Counter()
         for sequence, length in self.length_of.items():
             call = self.seats_of[sequence][0]
-            key = call if self.tokens[call] else "waiting"
+            key = call if self.holding[call] + self.tokens[call] else "waiting"
             longest[key] = max(longest[key], -(-length // size) * size)
         return longest.total()
 

@@ -15,7 +15,7 @@ Why every request ends. Call the first of a call's sequences that has work to do
    started last goes first. So the one that started first runs in every step, and finishes.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
@@ -113,7 +113,7 @@ def can_make_room(
     if choose_victim(queues, scheduled, to_admit) is None:
         return False
     spared = 1 + len(queues.by_call[to_admit.call_id].running)  # in each call
-    oldest = (islice(call.running, spared) for call in queues.active_calls())
+    oldest = (islice(_leader_first(call), spared) for call in queues.active_calls() if call.running)
     kept = {block for sequence in chain(scheduled, *oldest) for block in sequence.block_table}
     kept -= {hit.block for hit in hits}  # it would share those
     return len(kept) + -(-len(to_admit) // blocks.block_size) <= blocks.pool.num_blocks
@@ -130,8 +130,17 @@ def _first_in_line(call: Call, seats: int) -> list[Sequence]:
     return seated
 
 
+def _running_leader(call: Call) -> Sequence:
+    """If all its running sequences are held beams, the oldest of those."""
+    return next((each for each in call.running if not each.is_held), next(iter(call.running)))
+
+
+def _leader_first(call: Call) -> Iterator[Sequence]:
+    leader = _running_leader(call)
+    return chain([leader], (sequence for sequence in call.running if sequence is not leader))
+
+
 def _last_in_line(call: Call) -> Sequence:
     """Its youngest running sequence. But held beams go before the leader, however young that is."""
-    leader = next((sequence for sequence in call.running if not sequence.is_held), None)
-    others = (sequence for sequence in reversed(call.running) if sequence is not leader)
-    return next(others, next(iter(call.running)))
+    leader = _running_leader(call)
+    return next((sequence for sequence in reversed(call.running) if sequence is not leader), leader)
