@@ -26,6 +26,7 @@ from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.parity import load_reference, reference_beams, reference_greedy
+from minipaged_kernels.cpu.jit import thread_count
 from minipaged_kernels.reference import ReferenceBackend
 from servers import server_process, wait_until
 from tiny import random_ids, tiny_model
@@ -70,6 +71,16 @@ def test_other_families(family, size, backend):
     model = tiny_model(family)
     with harsh_llm(model, tensor_parallel_size=size, attention_backend=backend) as llm:
         assert_matches_hf(llm, model, PROMPTS, 12)
+
+
+@pytest.mark.slow
+def test_engines_closed_oldest_first_give_back_all_threads():
+    threads = min(thread_count(), torch.get_num_threads())
+    engines = [harsh_llm(tiny_model("llama"), tensor_parallel_size=2) for _ in range(2)]
+    assert torch.get_num_threads() == max(1, threads // 4)
+    for llm in engines:
+        llm.close()
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.hub

@@ -151,7 +151,8 @@ def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
     before = min(thread_count(), torch.get_num_threads())
     threads = max(1, before // launch.config.tensor_parallel_size)
     torch.set_num_threads(threads)
-    clean_up.callback(torch.set_num_threads, before)
+    # An older engine may be closed first, and restore more threads than this one found.
+    clean_up.callback(lambda: torch.set_num_threads(max(before, torch.get_num_threads())))
     return threads
 
 
