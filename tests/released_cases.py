@@ -11,13 +11,13 @@ PROMPTS = [[5, 9, 200, 9, 31], [77]]
 CASES = {
     "plain": {"seed": 0},
     "the engine's seed": {},
-    "a huge negative seed": {"seed": -(2**70), "temperature": 1.5},
+    "a huge negative seed": {"seed": 10 - 2**70, "temperature": 1.5},
     "several answers": {"seed": 1, "n": 3},
     "filters": {"seed": 2, "temperature": 2, "top_k": 20, "top_p": 0.9, "min_p": 0.02},
     "repetition": {"seed": 3, "n": 2, "repetition_penalty": 0.6},
     "counts": {"seed": 4, "n": 2, "presence_penalty": 1, "frequency_penalty": -1.5},
     "bias and min_tokens": {
-        "seed": 5,
+        "seed": 15,
         "logit_bias": {7: 30, 9: 6},
         "stop_token_ids": [7],
         "min_tokens": 6,

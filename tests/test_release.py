@@ -1,6 +1,6 @@
 """What programs, notebooks and files made with an earlier release rely on.
 
-The files in `released/` were written by that release. Add to them, and never regenerate them.
+The files in `released/` were written by that release. Never write them with later code.
 """
 
 import json
@@ -8,8 +8,10 @@ import pkgutil
 import runpy
 import shutil
 import sys
+from functools import partialmethod
 
 import pytest
+import torch
 import typer
 from typer.testing import CliRunner
 
@@ -17,6 +19,8 @@ from harness import ROOT
 from minipaged import learn
 from minipaged.cli import app
 from minipaged.learn.specifications import EXERCISES
+from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels.reference import ReferenceBackend
 from released_cases import seeded_samples
 
 RELEASED = ROOT / "tests" / "released"
@@ -71,18 +75,40 @@ def test_a_lessons_own_sequence_can_be_flattened():
     assert [column.tolist() for column in batch] == [[6], [5], [9], [0, 1], [6], [[7, 2]]]
 
 
-def test_a_seed_gives_the_same_tokens(backend):
+@pytest.fixture(params=[0, -1e-4, 1e-4])
+def rounding_error(request, monkeypatch):
+    """Tilts the logits by more than rounding differs between processors or thread counts.
+
+    A pinned draw that lies close to the boundary between two tokens then fails everywhere, and not
+    only on some machines. Give such a case another seed, and have the release write it again.
+    """
+
+    tilted_steps = []
+
+    def tilted_sample(backend, logits, draws, sample):
+        tilted_steps.append(len(draws))
+        tilt = request.param * torch.linspace(-1, 1, logits.shape[1], device=logits.device)
+        return sample(backend, logits + tilt, draws)
+
+    for kind in (ReferenceBackend, CpuBackend):
+        monkeypatch.setattr(kind, "sample", partialmethod(tilted_sample, sample=kind.sample))
+    yield
+    assert tilted_steps
+
+
+def test_a_seed_gives_the_same_tokens(backend, rounding_error):
     assert seeded_samples(backend) == stored("samples")
 
 
 @pytest.mark.hub
-def test_stored_batch_results_resume(tmp_path):
+def test_stored_batch_results_resume(tmp_path, rounding_error):
     for name in ("prompts.jsonl", "results.jsonl"):
         shutil.copy(RELEASED / name, tmp_path)
     results = tmp_path / "results.jsonl"
     records = results.read_bytes().splitlines(keepends=True)
     results.write_bytes(b"".join(records[:2]) + records[2][:30])
     flags = ["-m", "distilbert/distilgpt2", "--max-tokens", 6, "--seed", 3, "--temperature", 0.8]
+    flags += ["--device", "cpu"]
     files = ["--input", tmp_path / "prompts.jsonl", "--output", results]
     run = CliRunner().invoke(app, [*map(str, ["generate", *flags, *files])], catch_exceptions=False)
     assert "4 results, 2 of them from an earlier run" in run.stdout
