@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minipaged.learn import baselines, pictures, simulator
-    from minipaged.learn.course import lesson
     from minipaged.learn.decoder import Decoder, Job, Layer, load
     from minipaged.learn.display import show, show_source
     from minipaged.learn.environment import model_name, triton_device
     from minipaged.learn.exercises import check
     from minipaged.learn.ladder import climb_ladder
     from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
+    from minipaged.learn.released import lesson
     from minipaged.learn.run import Run, check_parity, run_engine
     from minipaged.learn.serving import local_server
 
@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "course": ["lesson"],
+    "released": ["lesson"],
     "decoder": ["Decoder", "Job", "Layer", "load"],
     "display": ["show", "show_source"],
     "environment": ["model_name", "triton_device"],

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from minipaged.api.llm import LLM
 from minipaged.learn import baselines
-from minipaged.learn.course import lesson
 from minipaged.learn.decoder import Decoder, Job
+from minipaged.learn.released import lesson
 from minipaged.learn.run import Run, differences, run_engine
 
 BLOCK_SIZE, NUM_BLOCKS = 4, 128

@@ -1,4 +1,4 @@
-"""The lessons' own cells: Hugging Face's tokens at every stage, and by that stage's mechanism."""
+"""What `learn.lesson` gives to notebooks of the first release, stage by stage."""
 
 import itertools
 from functools import partial
