@@ -1,0 +1,30 @@
+"""The course's pictures. Each returns a matplotlib figure, drawn from the data of a real run."""
+
+from minipaged.learn.pictures.charts import curves, ladder, memory_shares
+from minipaged.learn.pictures.grids import block_reads, padded_batch
+from minipaged.learn.pictures.latency import token_times
+from minipaged.learn.pictures.passes import timelines
+from minipaged.learn.pictures.routing import replicas
+from minipaged.learn.pictures.slots import Slot, fragmentation, memory
+from minipaged.learn.pictures.tables import block_tables, still
+from minipaged.learn.style import FREE, PADDING, RESERVED, STORED
+
+__all__ = [
+    "FREE",
+    "PADDING",
+    "RESERVED",
+    "STORED",
+    "Slot",
+    "block_reads",
+    "block_tables",
+    "curves",
+    "fragmentation",
+    "ladder",
+    "memory",
+    "memory_shares",
+    "padded_batch",
+    "replicas",
+    "still",
+    "timelines",
+    "token_times",
+]

@@ -1,0 +1,85 @@
+"""Line and bar charts."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+from minipaged.learn import style
+from minipaged.learn.style import ALERT, FREE, GREY, INK, PADDING, RESERVED, STORED, box
+
+if TYPE_CHECKING:
+    from minipaged.learn.ladder import Ladder
+
+LINES = [("o", INK, "-"), ("s", GREY, "-"), ("^", INK, "--"), ("D", GREY, "--"), ("v", INK, ":")]
+MARKS = [("X", ALERT), ("*", "#0072B2"), ("P", "#009E73")]
+
+
+def curves(
+    title: str,
+    x_label: str,
+    y_label: str,
+    lines: Mapping[str, Mapping[Any, float]],
+    log_x: bool = False,
+    top: float | None = None,
+    marks: Mapping[str, Sequence[tuple[float, float]]] | None = None,
+) -> Any:
+    """Each line maps x to y, and is clipped at `top`. `marks` are points to draw attention to."""
+    figure, (axes,) = style.figure(3.5)
+    entries = []
+    for (name, points), (marker, shade, dashes) in zip(lines.items(), cycle(LINES)):
+        look = {"marker": marker, "ms": 4, "markevery": 1 + len(points) // 50, "ls": dashes}
+        entries += axes.plot(list(points), list(points.values()), label=name, color=shade, **look)
+    for (name, spots), (marker, shade) in zip((marks or {}).items(), cycle(MARKS)):
+        if shown := [(x, y) for x, y in spots if top is None or y <= top]:
+            look = {"marker": marker, "ms": 16 if marker == "*" else 11, "mec": "white", "ls": ""}
+            xs, ys = zip(*shown, strict=True)
+            entries += axes.plot(xs, ys, label=name, color=shade, clip_on=False, zorder=3, **look)
+    if log_x:
+        ticks = sorted({x for points in lines.values() for x in points})
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, [str(x) for x in ticks])
+    elif all(isinstance(x, int) for points in lines.values() for x in points):
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, top))
+    style.legend(figure, {line.get_label(): line for line in entries})
+    style.title(axes, title)
+    return figure
+
+
+def memory_shares(title: str, bars: dict[str, list[float]]) -> Any:
+    """Each bar is four percentages: tokens, reserved for later, internal and external waste."""
+    looks: dict[str, dict[str, Any]] = {
+        "holds tokens": STORED,
+        "reserved for later": RESERVED,
+        "internal waste": PADDING,
+        "external waste": FREE,
+    }
+    figure, (axes,) = style.figure(1.2 + 0.38 * len(bars))
+    for y, shares in enumerate(bars.values()):
+        for index, (share, look) in enumerate(zip(shares, looks.values(), strict=True)):
+            left = sum(shares[:index])
+            box(axes, left, y - 0.4, share, 0.8, **look)
+            if share > 4:
+                label = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
+                axes.text(left + share / 2, y, f"{share:.0f}", ha="center", va="center", bbox=label)
+    axes.set(xlim=(0, 100), ylim=(len(bars) - 0.5, -0.5), xlabel="% of KV memory")
+    axes.set_yticks(range(len(bars)), list(bars))
+    style.title(axes, title)
+    style.legend(figure, looks)
+    return figure
+
+
+def ladder(rungs: "Ladder") -> Any:
+    figure, (speed, share) = style.figure(3.2, columns=2, sharey=True)
+    names = [rung.stage.strip() for rung in rungs]
+    bars = speed.barh(names, [rung.tokens_per_second for rung in rungs], color=GREY)
+    speed.bar_label(bars, fmt="%.0f", padding=3)
+    shares = [rung.useful_share for rung in rungs]
+    bars = share.barh(names, [100 * (each or 0) for each in shares], color=GREY)
+    share.bar_label(bars, ["no cache" if s is None else f"{s:.0%}" for s in shares], padding=3)
+    speed.invert_yaxis()
+    speed.margins(x=0.12)
+    share.set_xlim(0, 108)
+    style.title(speed, "Tokens per second")
+    style.title(share, "KV memory holding tokens, %")
+    return figure

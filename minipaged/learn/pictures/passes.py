@@ -1,0 +1,96 @@
+"""Who was in which forward pass."""
+
+from typing import TYPE_CHECKING, Any
+
+from minipaged.learn import style
+from minipaged.learn.pictures.spans import spans
+from minipaged.learn.style import ALERT, GREY, INK, PADDING, Look, box, tint
+from minipaged.trace.trace import letter
+
+if TYPE_CHECKING:
+    from minipaged.learn.run import Run
+
+ARRIVES: Look = {"marker": ">", "color": INK, "ms": 5, "ls": ""}
+WAITING: Look = {"marker": "", "color": INK, "ls": ":", "lw": 1}
+PREEMPTED: Look = {"marker": "X", "color": ALERT, "mec": "white", "ms": 10, "ls": ""}
+ON_HOST: Look = {"facecolor": "#fbf6e9", "edgecolor": GREY, "linewidth": 0.8}
+LEGEND: dict[str, Look] = {
+    "arrives": ARRIVES,
+    "waiting": WAITING,
+    "one token fed": {"tint": 0.9},
+    "several tokens fed": {"tint": 0.35, "edgecolor": INK, "linewidth": 0.7},
+    "PAD": PADDING,
+    "preempted": PREEMPTED,
+    "K/V in host memory": ON_HOST,
+}
+
+
+def timelines(runs: dict[str, "Run"]) -> Any:
+    """One row a request, one column a forward pass.
+
+    A step's details may list the requests `preempted` just before it, and those `on_host`.
+    """
+    requests = max(len(run.jobs) for run in runs.values())
+    figure, all_axes = style.figure(
+        1.0 + len(runs) * (0.45 + 0.27 * requests), len(runs), sharex=True
+    )
+    longest = max(1, *(len(run.steps) for run in runs.values()))
+    drawn: set[str] = set()
+    for axes, (title, run) in zip(all_axes, runs.items(), strict=True):
+        for request in range(len(run.jobs)):
+            drawn |= _passes(axes, run, request, 8.4 / longest)
+            drawn |= _pauses(axes, run, request, 8.4 / longest)
+        axes.set(xlim=(0, longest), ylim=(requests - 0.4, -0.6))
+        axes.set_yticks(range(requests), map(letter, range(requests)))
+        axes.tick_params(axis="y", length=0, pad=7)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        style.title(axes, title)
+    all_axes[-1].set_xlabel("forward pass")
+    names = {"several tokens fed": "that many tokens fed"} if "omitted" not in drawn else {}
+    style.legend(figure, {names.get(name, name): LEGEND[name] for name in LEGEND if name in drawn})
+    return figure
+
+
+def _passes(axes: Any, run: "Run", request: int, inches_a_pass: float) -> set[str]:
+    """Returns the names of the looks that it drew."""
+    drawn, gap = set(), 0.12 if inches_a_pass > 0.12 else 0  # narrow passes merge into one bar
+    for tick, step in enumerate(run.steps):
+        if (count := step.fed.get(request)) is None:
+            continue
+        name = "PAD" if count == 0 else "one token fed" if count == 1 else "several tokens fed"
+        look = {"linewidth": 0} | LEGEND[name]
+        if count:
+            look["facecolor"] = tint(request, look.pop("tint"))
+        box(axes, tick + gap / 2, request - 0.4, 1 - gap, 0.8, **look)
+        drawn.add(name)
+        if count > 1 and style.text_width(str(count), 7) < 0.9 * inches_a_pass:
+            axes.text(tick + 0.5, request, count, ha="center", va="center", size=7)
+        elif count > 1:
+            drawn.add("omitted")
+    return drawn
+
+
+def _pauses(axes: Any, run: "Run", request: int, inches_a_pass: float) -> set[str]:
+    """Arrival, waits and preemptions. Returns the names of the looks that it drew."""
+
+    def ticks(detail: str) -> list[int]:
+        return [t for t, step in enumerate(run.steps) if request in step.details.get(detail, ())]
+
+    arrival, preempted = run.jobs[request].arrival, ticks("preempted")
+    fed = {tick for tick, step in enumerate(run.steps) if request in step.fed}
+    on_host = [tick for tick in ticks("on_host") if tick not in fed]
+    alive = range(arrival, max(fed, default=len(run.steps)))
+    waiting = [tick for tick in alive if tick not in fed and tick not in on_host]
+    axes.plot(arrival, request, clip_on=False, zorder=3, **ARRIVES)
+    for span in spans(waiting):
+        axes.plot([span.start, span.stop], [request] * 2, **WAITING)
+    for span in spans(on_host):
+        box(axes, span.start, request - 0.3, len(span), 0.6, **ON_HOST)
+        room = len(span) * inches_a_pass - 0.14
+        fitting = (text for text in ("in host memory", "host") if style.text_width(text, 7) < room)
+        if label := next(fitting, None):
+            axes.text(span.start + len(span) / 2, request, label, ha="center", va="center", size=7)
+    for tick in preempted:
+        axes.plot(tick, request, clip_on=False, zorder=4, **PREEMPTED)
+    occur = {"waiting": waiting, "preempted": preempted, "K/V in host memory": on_host}
+    return {"arrives", *(name for name, found in occur.items() if found)}

@@ -1,0 +1,71 @@
+"""Block tables, from a lesson's run or from a trace of the engine."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from minipaged.learn.pictures.mapping import draw_mapping
+from minipaged.text.detokenizer import token_labels
+from minipaged.trace.trace import Frame, Row, Trace
+
+if TYPE_CHECKING:
+    from minipaged.learn.run import Run
+
+SMALL_POOL = 20  # of a larger pool, a still leaves free blocks out
+
+
+def block_tables(run: "Run", step: int) -> Any:
+    """Logical blocks, their arrows and the pool, after one step of a lesson's paged run."""
+    details, generated = run.steps[step].details, run.steps[step].generated
+    rows, labels = [], {}
+    for request, (stored, table) in details["tables"].items():
+        token_ids = run.jobs[request].prompt + run.outputs[request][: generated[request]]
+        labels[request] = token_labels(run.model.tokenizer, token_ids)
+        if table:
+            rows.append(Row(request, "running", len(token_ids), stored, 0, table))
+    needed = _extent(details)
+    ever_needed = max(_extent(each.details) for each in run.steps)
+    num_blocks = max(needed, details.get("num_blocks", min(needed + 1, ever_needed)))
+    title = f"Block tables after forward pass {step % len(run.steps) + 1}"
+    frame = Frame(title, rows, references={}, cached=[])
+    return draw_mapping(title, frame, labels, details["block_size"], range(num_blocks))
+
+
+def _extent(details: dict[str, Any]) -> int:
+    """How many blocks it takes to reach the highest in any table."""
+    tables = details.get("tables", {}).values()
+    return 1 + max((block for _, table in tables for block in table), default=-1)
+
+
+def still(trace: Trace, frame: int | None = None) -> Any:
+    """`trace.frames[frame]`: by default the first swap out, else preemption, else the busiest."""
+    if not trace.frames:
+        raise ValueError("The trace has no frames.")
+    number = _most_telling(trace.frames) if frame is None else frame
+    shown = trace.frames[number]
+    rows = [_with_saved_tokens(row, trace.frames[:number], trace.block_size) for row in shown.rows]
+    shown = replace(shown, rows=rows)
+    labels = {index: request.tokens for index, request in enumerate(trace.requests)}
+    title = f"Step {number % len(trace.frames) + 1}. {shown.sentence}"
+    blocks = list(range(trace.num_blocks))
+    if trace.num_blocks > SMALL_POOL:
+        held = sorted({*shown.references, *(block for row in shown.rows for block in row.table)})
+        highest = max(held, default=0)
+        blocks = blocks[: highest + 2] if highest < len(held) + SMALL_POOL else held
+    hidden = trace.num_blocks - len(blocks)
+    return draw_mapping(title, shown, labels, trace.block_size, blocks, hidden)
+
+
+def _with_saved_tokens(row: Row, earlier: list[Frame], block_size: int) -> Row:
+    """A swapped row records no stored tokens. Its host blocks hold what it last had in the pool."""
+    if not row.host_table:
+        return row
+    before = (each for frame in reversed(earlier) for each in frame.rows)
+    counts = (each.stored for each in before if each.request == row.request and each.table)
+    return replace(row, stored=next(counts, min(row.known - 1, len(row.host_table) * block_size)))
+
+
+def _most_telling(frames: list[Frame]) -> int:
+    swaps = (n for n, each in enumerate(frames) if any(row.host_table for row in each.rows))
+    losses = (n for n, each in enumerate(frames) if any(r.state == "preempted" for r in each.rows))
+    busiest = max(range(len(frames)), key=lambda n: sum(frames[n].references.values()))
+    return next(swaps, next(losses, busiest))
