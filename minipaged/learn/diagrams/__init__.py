@@ -1,0 +1,27 @@
+"""Diagrams that come before hard code. Each returns a figure, worked out from its arguments."""
+
+from minipaged.learn.diagrams.addresses import pointer_offsets, slot_mapping
+from minipaged.learn.diagrams.batch import flat_batch
+from minipaged.learn.diagrams.decoding import causal_mask, decode_loop
+from minipaged.learn.diagrams.heads import grouped_heads, rope
+from minipaged.learn.diagrams.layers import model
+from minipaged.learn.diagrams.parallel import split_mlp
+from minipaged.learn.diagrams.prefixes import prefix_cache
+from minipaged.learn.diagrams.queues import scheduler
+from minipaged.learn.diagrams.softmax import attention, online_softmax
+
+__all__ = [
+    "attention",
+    "causal_mask",
+    "decode_loop",
+    "flat_batch",
+    "grouped_heads",
+    "model",
+    "online_softmax",
+    "pointer_offsets",
+    "prefix_cache",
+    "rope",
+    "scheduler",
+    "slot_mapping",
+    "split_mlp",
+]
