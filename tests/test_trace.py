@@ -1,5 +1,6 @@
 """Recording a run, and playing it in Chromium."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -8,10 +9,12 @@ from typer.testing import CliRunner
 from harness import drain, greedy, harsh_llm
 from minipaged import BeamSearchParams, SamplingParams
 from minipaged.cli import app
+from minipaged.engine.fairness import Preemption
 from minipaged.trace import record
-from minipaged.trace.trace import letter
+from minipaged.trace.trace import MAX_HEIGHT, letter
 
 MARKUP = "</script><img src=x onerror=alert(1)>/*draw.js*/"
+SLATE = "rgb(74, 74, 104)"
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +51,128 @@ def test_frames_are_the_engines_own_steps(recording):
 def test_sentences_say_what_happened_and_why(recording):
     sentences = [frame.sentence for frame in recording[0].frames]
     assert sentences[0] == (
-        "A is admitted and computes 8 tokens, all that the budget allows; "
+        "A is admitted and computes 8 tokens, all that the budget allows. "
         "B waits because the token budget is spent."
     )
     for phrase in (
         "finds 12 tokens in the prefix cache",
-        "pool is full, so",
+        "is preempted",
         "returns",
         "finishes",
     ):
         assert any(phrase in sentence for sentence in sentences), phrase
+
+
+def run_calls(folder, calls, **options):
+    """Each call is (kind, prompt, sequences, new tokens, steps before the next call arrives)."""
+    llm = harsh_llm(folder, block_size=4, **options)
+    engine = llm.engine
+    with record(llm) as trace:
+        for name, (kind, prompt, count, max_tokens, steps) in enumerate(calls):
+            if kind == "beams":
+                search = BeamSearchParams(beam_width=count, max_tokens=max_tokens)
+                engine.enqueue(engine.validator.make_beam_request(str(name), prompt, search))
+            else:
+                params = SamplingParams(n=count, seed=0, max_tokens=max_tokens, ignore_eos=True)
+                engine.add_request(str(name), prompt, params)
+            for _ in range(steps):
+                engine.step()
+        drain(engine)
+    return trace, llm
+
+
+@pytest.mark.parametrize(
+    ("calls", "options", "opening"),
+    [
+        (
+            [("samples", "abc", 1, 4, 0), ("samples", "xyz", 1, 4, 0)],
+            {"num_blocks": 2},
+            "A needs a block and none is free, so B is preempted: it is the youngest running "
+            "sequence. B gives up 1 block. A computes one token. A grows into block 1.",
+        ),
+        (
+            [("samples", "a", 1, 4, 0), ("samples", "xyz", 1, 4, 0)],
+            {"num_blocks": 2, "preemption_mode": "swap"},
+            "B needs a block and none is free, so B itself is preempted: it is the youngest "
+            "running sequence. B gives up 1 block and swaps it out to host memory. A computes",
+        ),
+        (
+            [("samples", "abcde", 2, 2, 0)],
+            {"num_blocks": 2},
+            "A needs a block and none is free, so B is preempted: it is the youngest running "
+            "sequence. B gives up 2 blocks. That frees nothing, because others still hold them. "
+            "A computes one token. A no longer shares block 1, so it needs no copy after all.",
+        ),
+        (
+            [("samples", "abc", 2, 4, 2), ("samples", "xyz", 1, 1, 0)],
+            {"num_blocks": 3},
+            "C needs more free blocks to be admitted, so B is preempted: it is the youngest "
+            "running sequence. B gives up 2 blocks. That frees only 1, because others still",
+        ),
+        (
+            [("samples", "a", 2, 6, 1), ("samples", "xyz", 1, 4, 0)],
+            {"num_blocks": 3},
+            "C needs a block and none is free, so B is preempted: it is the youngest running "
+            "sequence of the call with the most sequences running (2). B gives up 1 block.",
+        ),
+        (
+            [("beams", "abcdef", 4, 5, 0)],
+            {"num_blocks": 4},
+            "No sequence can run, because held beams have the blocks that their siblings need, "
+            "so every held beam is preempted: ",
+        ),
+        (
+            [("beams", "abcdef", 3, 6, 0), ("beams", "a", 4, 6, 0)],
+            {"num_blocks": 5, "max_num_batched_tokens": 8, "enable_prefix_caching": False},
+            "A needs more free blocks to be admitted, so X is preempted: it is the youngest held "
+            "beam.",
+        ),
+    ],
+    ids=["youngest", "itself", "for a copy", "to admit", "largest call", "stuck", "held beam"],
+)
+def test_a_preemption_comes_first_with_its_cause(tiny_folder, calls, options, opening):
+    trace, llm = run_calls(tiny_folder, calls, **options)
+    sentences = [frame.sentence for frame in trace.frames]
+    pattern = re.escape(opening).replace("X", "[A-Z]")
+    assert any(re.match(pattern, sentence) for sentence in sentences), sentences
+    assert " ".join(sentences).count(" gives up ") == llm.engine.stats().preemptions
+    assert ";" not in " ".join(sentences)
+
+
+@pytest.mark.parametrize(
+    ("report", "opening"),
+    [
+        (lambda each: [], "The scheduling policy preempts B. B gives up 1 block. A computes"),
+        (lambda each: [Preemption(each.victim)], "The scheduling policy preempts B. B gives up 1"),
+        (
+            lambda each: [Preemption(each.victim, each.needed_by)],
+            "A needs a block and none is free, so B is preempted: the scheduling policy chose it.",
+        ),
+    ],
+)
+def test_no_reason_is_made_up_for_another_policy(tiny_folder, report, opening):
+    llm = harsh_llm(tiny_folder, block_size=4, num_blocks=2)
+    scheduler, schedule = llm.engine.scheduler, llm.engine.scheduler.schedule
+
+    def reporting_less():
+        chunks = schedule()
+        scheduler.preempted = [entry for each in scheduler.preempted for entry in report(each)]
+        return chunks
+
+    scheduler.schedule = reporting_less
+    with record(llm) as trace:
+        llm.generate(["abc", "xyz"], greedy(4))
+    assert trace.frames[1].sentence.startswith(opening)
+
+
+def test_a_recording_may_start_at_a_preemption(tiny_folder):
+    llm = harsh_llm(tiny_folder, block_size=4, num_blocks=2)
+    for prompt in ("abc", "xyz"):
+        llm.engine.add_request(prompt, prompt, greedy(4))
+    llm.engine.step()
+    with record(llm) as trace:
+        drain(llm.engine)
+    assert "B gives up 1 block. A computes one token." in trace.frames[0].sentence
 
 
 def test_an_abort_is_told(tiny_folder):
@@ -68,7 +183,7 @@ def test_an_abort_is_told(tiny_folder):
         llm.engine.step()
         llm.engine.abort_request("b")
         drain(llm.engine)
-    assert trace.frames[1].sentence == "A computes one token; B was aborted."
+    assert trace.frames[1].sentence == "A computes one token. B was aborted."
 
 
 def test_forks_copies_and_swaps_are_told(sharing):
@@ -79,8 +194,8 @@ def test_forks_copies_and_swaps_are_told(sharing):
     for phrase in (
         "A forks, and shares its blocks with B, C",
         "A must write to shared block 1, so it gets a copy, 2",
-        "C is swapped out to host memory",
-        "C is swapped back in",
+        "C gives up 3 blocks and swaps them out to host memory",
+        "in the prefix cache, swaps 1 block back in and computes 1 token",
         "finishes (dropped)",
     ):
         assert phrase in sentences
@@ -113,7 +228,7 @@ def test_the_controls(recording, page, tmp_path):
         assert page.locator("#stage .token.stored").count() == sum(r.stored for r in frame.rows)
         assert page.locator("#stage .known").count() == sum(r.known - r.stored for r in frame.rows)
         shared = sum(count > 1 for count in frame.references.values())
-        assert page.locator(".count", has_text="2 refs").count() == shared
+        assert page.locator("#stage .count", has_text="2 refs").count() == shared
 
     for index in range(len(trace.frames)):
         assert_shows(index)
@@ -130,13 +245,87 @@ def test_the_controls(recording, page, tmp_path):
 
 
 @pytest.mark.browser
+def test_modified_keys_are_left_to_the_browser(recording, page):
+    page.set_content(recording[0].to_html())
+    page.keyboard.press("ArrowRight")
+    press = "init => document.dispatchEvent(new KeyboardEvent('keydown', init))"
+    for modifier in ("altKey", "ctrlKey", "metaKey", "shiftKey"):
+        is_left_alone = page.evaluate(
+            press, {"key": "ArrowLeft", "cancelable": True, modifier: True}
+        )
+        assert is_left_alone and page.input_value("#slider") == "1"
+
+
+def backgrounds(page, selector):
+    read = "all => all.map(each => getComputedStyle(each).backgroundColor)"
+    return page.eval_on_selector_all(selector, read)
+
+
+@pytest.mark.browser
+def test_shared_blocks_and_no_others_are_slate(sharing, page):
+    trace, _ = sharing
+    page.set_content(trace.to_html())
+    assert backgrounds(page, ".legend .shared .token") == [SLATE]
+    for frame in trace.frames:
+        slots = [
+            (row.table[i // 4], i % 4)
+            for row in frame.rows
+            for i in range(row.stored)
+            if frame.references[row.table[i // 4]] > 1
+        ]
+        assert backgrounds(page, "#stage .block:not(.saved) .token").count(SLATE) == len(slots)
+        assert backgrounds(page, ".device .slot").count(SLATE) == len(set(slots))
+        page.keyboard.press("ArrowRight")
+
+
+@pytest.mark.browser
 def test_copies_and_swaps_are_drawn(sharing, page):
     trace, _ = sharing
     page.set_content(trace.to_html())
+    assert any(row.host_stored for frame in trace.frames for row in frame.rows)
     for frame in trace.frames:
-        assert page.locator(".move").count() == len(frame.moves)
-        assert page.locator(".saved").count() == sum(len(row.host_table) for row in frame.rows)
+        kinds = Counter(kind for kind, _, _ in frame.moves)
+        assert page.locator(".device .move").count() == len(frame.moves)
+        assert page.locator(".host .move").count() == len(frame.moves) - kinds["copy"]
+        assert page.locator(".swap.out").count() == kinds["swap out"]
+        assert page.locator(".swap.in").count() == kinds["swap in"]
+        assert page.locator("#stage .saved").count() == sum(len(r.host_table) for r in frame.rows)
+        slots = {(r.host_table[i // 4], i % 4) for r in frame.rows for i in range(r.host_stored)}
+        assert page.locator(".host .slot.stored").count() == len(slots)
+        held = len({block for row in frame.rows for block in row.host_table})
+        assert page.text_content(".host h2").startswith(f"Host memory: {held} block")
         page.keyboard.press("ArrowRight")
+
+
+@pytest.mark.browser
+def test_the_legend_explains_what_the_run_draws(recording, sharing, page, tmp_path):
+    for (trace, _), has_moves in ((recording, False), (sharing, True)):
+        trace.save(tmp_path / "run.html")
+        page.goto((tmp_path / "run.html").as_uri())
+        legend = page.inner_text(".legend")
+        for mark in ("shared", "outline", "3 → 6", "2 refs", "cached", "empty slot", "Youngest"):
+            assert mark in legend
+        for mark in ("copy of 1", "3 → host 2", "dashed arrows"):
+            assert (mark in legend) == has_moves
+        assert page.locator(".host").count() == has_moves
+
+
+@pytest.mark.browser
+def test_it_fits_a_phone_and_its_iframe(recording, sharing, page, tmp_path):
+    def largest(trace, width, side):
+        trace.save(tmp_path / "run.html")
+        page.set_viewport_size({"width": width, "height": 100})
+        page.goto((tmp_path / "run.html").as_uri())
+        size = f"(_, i) => (show(i), document.documentElement.scroll{side})"
+        return max(page.evaluate(f"trace.frames.map({size})"))
+
+    for trace, _ in (recording, sharing):
+        assert largest(trace, 390, "Width") == 390
+        page.evaluate("show(0)")
+        assert page.locator("#slider").bounding_box()["width"] > 350
+        assert page.locator(".blocks").first.bounding_box()["width"] > 350
+        height = int(re.search(r'height="(\d+)"', trace._repr_html_())[1])
+        assert 0.7 * height < largest(trace, 800, "Height") <= height < MAX_HEIGHT
 
 
 @pytest.mark.browser

@@ -81,7 +81,8 @@ class Engine:
                 forks |= new
         try:
             for listener in self.listeners:
-                listener(Stepped(chunks, self.branches, result.samples.keys(), moves, forks))
+                sampled, preempted = result.samples.keys(), self.scheduler.preempted
+                listener(Stepped(chunks, self.branches, sampled, moves, forks, preempted))
         finally:
             for request in advanced.values():
                 if request.just_finished:

@@ -1,8 +1,9 @@
 """What the engine tells its listeners."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from minipaged.engine.fairness import Preemption
 from minipaged.engine.request import Branch
 from minipaged.memory.manager import Move
 from minipaged.sequence import Chunk, Sequence
@@ -20,3 +21,4 @@ class Stepped:
     advanced: Collection[Branch]  # those that sampled
     moves: list[Move]  # made before the forward pass
     forks: Mapping[Branch, list[Branch]]  # made after it: parent -> children
+    preempted: list[Preemption] = field(default_factory=list)  # while scheduling, in order

@@ -18,6 +18,7 @@ Why every request ends. Call the first of a call's sequences that has work to do
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 from minipaged.engine.queues import Call, Queues
 from minipaged.memory.manager import BlockManager
@@ -28,6 +29,15 @@ from minipaged.sequence import Chunk, Sequence
 @dataclass
 class Budget:
     tokens: int  # left to spend in this step
+
+
+class Preemption(NamedTuple):
+    """Why a sequence lost its blocks. Another policy may leave out the last two fields."""
+
+    victim: Sequence
+    needed_by: Sequence | None = None  # the one that found no room, which may be the victim
+    num_freed: int | None = None  # its blocks that no other sequence held
+    calls: list[list[Sequence]] | None = None  # who was running, in `choose_victim`'s order
 
 
 def fair_order(queues: Queues) -> list[tuple[Sequence, Budget]]:
@@ -97,9 +107,17 @@ def choose_victim(
     To admit a sequence, that call must be left with at least as many as the admitted one's.
     """
     fewest = 2 + len(queues.by_call[to_admit.call_id].running) if to_admit else 1
-    calls = [call for call in queues.active_calls() if len(call.running) >= fewest]
-    calls.sort(key=lambda call: (len(call.running), call.turn), reverse=True)
+    calls = _largest_first(queues, fewest)
     return next((victim for victim in map(_last_in_line, calls) if victim not in scheduled), None)
+
+
+def explain(
+    queues: Queues, blocks: BlockManager, victim: Sequence, needed_by: Sequence | None
+) -> Preemption:
+    """Call before the victim loses its blocks."""
+    num_freed = sum(blocks.pool.reference_count(block) == 1 for block in victim.block_table)
+    calls = [list(call.running) for call in _largest_first(queues, 1)]
+    return Preemption(victim, needed_by, num_freed, calls)
 
 
 def can_make_room(
@@ -117,6 +135,11 @@ def can_make_room(
     kept = {block for sequence in chain(scheduled, *oldest) for block in sequence.block_table}
     kept -= {hit.block for hit in hits}  # it would share those
     return len(kept) + -(-len(to_admit) // blocks.block_size) <= blocks.pool.num_blocks
+
+
+def _largest_first(queues: Queues, fewest_running: int) -> list[Call]:
+    calls = [call for call in queues.active_calls() if len(call.running) >= fewest_running]
+    return sorted(calls, key=lambda call: (len(call.running), call.turn), reverse=True)
 
 
 def _first_in_line(call: Call, seats: int) -> list[Sequence]:

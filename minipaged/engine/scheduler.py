@@ -19,11 +19,13 @@ class Scheduler(Queues):
         super().__init__(max_num_seqs, token_budget)
         self.blocks = blocks
         self.preemptions = self.prefix_hit_tokens = 0
+        self.preempted: list[fairness.Preemption] = []  # in this step, for the trace to explain
 
     def schedule(self) -> list[Chunk]:
         self._chunks: dict[Sequence, Chunk] = {}
         self._being_filled: set[BlockKey | None] = set()  # the blocks that those chunks compute
         self._pool_is_full = False
+        self.preempted = []
         for sequence, budget in fairness.fair_order(self):
             if not budget.tokens:
                 continue
@@ -39,13 +41,15 @@ class Scheduler(Queues):
         if self.running and not self._chunks:  # held beams have the blocks that their siblings need
             while self._preempt():
                 pass
-            return self.schedule()
+            preempted = self.preempted
+            self.schedule()  # again, now that the pool is empty
+            self.preempted = preempted
         return list(self._chunks.values())
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find room for its next token. False if it was itself preempted for that."""
         while not self.blocks.grow(sequence):
-            if self._preempt() is sequence:
+            if self._preempt(sequence) is sequence:
                 return False
         return True
 
@@ -60,7 +64,7 @@ class Scheduler(Queues):
             if not fairness.can_make_room(self, self.blocks, self._chunks, sequence, hits):
                 return False  # only a larger call gives up blocks for it, and only if that helps
             while not self.blocks.admit(sequence, hits):
-                if not self._preempt(to_admit=sequence):
+                if not self._preempt(sequence):
                     return False
         self.move_to_running(sequence)
         if sequence.num_cached_tokens is None:  # finding its own blocks again is no saving
@@ -68,9 +72,11 @@ class Scheduler(Queues):
             self.prefix_hit_tokens += sequence.num_computed
         return True
 
-    def _preempt(self, to_admit: Sequence | None = None) -> Sequence | None:
+    def _preempt(self, needed_by: Sequence | None = None) -> Sequence | None:
         """The victim keeps its tokens. Unless its K/V is swapped out, they return as a prompt."""
+        to_admit = needed_by if needed_by in self.waiting else None
         if victim := fairness.choose_victim(self, self._chunks, to_admit):
+            self.preempted.append(fairness.explain(self, self.blocks, victim, needed_by))
             self.blocks.evict(victim)
             self.move_to_front_of_waiting(victim)
             self.preemptions += 1

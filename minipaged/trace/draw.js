@@ -18,14 +18,22 @@ function colourOf(trace, row) {
   return trace.colours[row.request % trace.colours.length];
 }
 
-function drawRequest(stage, trace, row, links) {
+// How many sequences hold each block of host memory. Forking a swapped sequence shares its blocks.
+function hostReferences(frame) {
+  const references = {};
+  for (const id of frame.rows.flatMap((row) => row.host_table)) references[id] = (references[id] || 0) + 1;
+  return references;
+}
+
+function drawRequest(stage, trace, frame, host, row, links) {
   const request = trace.requests[row.request];
+  const stored = row.stored || row.host_stored;
   const element = add(stage, "div", `request ${row.state}`);
   element.style.setProperty("--colour", colourOf(trace, row));
   const about = add(element, "div", "about");
   add(about, "b", "", request.name);
   add(about, "span", "", row.state);
-  add(about, "div", "", `${row.known} known, ${row.stored} stored`);
+  add(about, "div", "counts", `${row.known} known, ${stored} ${row.host_stored ? "on host" : "stored"}`);
 
   const blocks = add(element, "div", "blocks");
   for (let logical = 0; logical * trace.block_size < row.known; logical++) {
@@ -33,10 +41,11 @@ function drawRequest(stage, trace, row, links) {
     const isPlaced = physical !== undefined;
     const saved = row.host_table[logical];
     const block = add(blocks, "div", isPlaced ? "block" : saved === undefined ? "block unplaced" : "block saved");
+    block.classList.toggle("shared", (isPlaced ? frame.references[physical] : host.references[saved]) > 1);
     const slots = add(block, "div", "slots");
     for (let i = logical * trace.block_size; i < (logical + 1) * trace.block_size; i++) {
-      if (i < row.stored) {
-        add(slots, "span", `token stored${i >= row.stored - row.computed ? " fresh" : ""}`, request.tokens[i]);
+      if (i < stored) {
+        add(slots, "span", `token stored${i >= stored - row.computed ? " fresh" : ""}`, request.tokens[i]);
       } else if (i < row.known) {
         add(slots, "span", "token known", request.tokens[i]);
       } else if (isPlaced) {
@@ -48,76 +57,119 @@ function drawRequest(stage, trace, row, links) {
       links.push({ row, element, block, logical, physical });
     } else if (saved !== undefined) {
       add(block, "small", "", `${logical} → host ${saved}`);
+      host.links.push({ row: { ...row, stored }, logical, physical: saved });
     }
   }
 }
 
-function drawPool(stage, trace, frame, links, blockIds) {
+// `holders` are the links to this block.
+function drawBlock(pool, trace, label, count, isCached, holders) {
+  const state = count > 1 ? "shared" : count ? "held" : isCached ? "cached" : "free";
+  const block = add(pool, "div", `block physical ${state}`);
+  if (holders.length) block.style.setProperty("--colour", colourOf(trace, holders[0].row));
+  add(block, "small", "", label);
+  const slots = add(block, "div", "slots");
+  const stored = Math.max(0, ...holders.map((link) => link.row.stored - link.logical * trace.block_size));
+  for (let offset = 0; offset < trace.block_size; offset++) {
+    add(slots, "span", offset < stored ? "slot stored" : "slot");
+  }
+  add(block, "small", "count", count ? `${count} ref${count > 1 ? "s" : ""}` : state);
+  return block;
+}
+
+function drawPool(stage, trace, frame, links, blockIds, label = String) {
   const pool = add(stage, "div", trace.block_size > 8 ? "pool dense" : "pool");
   const cached = new Set(frame.cached);
   const elements = new Map();
   for (const id of blockIds) {
-    const count = frame.references[id] || 0;
-    const state = count > 1 ? "shared" : count ? "held" : cached.has(id) ? "cached" : "free";
-    const block = add(pool, "div", `block physical ${state}`);
-    add(block, "small", "", id);
-    const slots = add(block, "div", "slots");
     const holders = links.filter((link) => link.physical === id);
-    for (let offset = 0; offset < trace.block_size; offset++) {
-      const slot = add(slots, "span", "slot");
-      const holder = holders[Math.floor((offset * holders.length) / trace.block_size)];
-      if (holder && holder.logical * trace.block_size + offset < holder.row.stored) {
-        slot.classList.add("stored");
-        slot.style.setProperty("--colour", colourOf(trace, holder.row));
-      }
-    }
-    add(block, "small", "count", count ? `${count} ref${count > 1 ? "s" : ""}` : state);
-    for (const [kind, source, target] of frame.moves) {
-      if (kind === "copy" && target === id) add(block, "small", "move", `copy of ${source}`);
-      if (kind === "swap in" && target === id) add(block, "small", "move", `← host ${source}`);
-      if (kind === "swap out" && source === id) add(block, "small", "move", `→ host ${target}`);
-    }
-    elements.set(id, block);
+    elements.set(id, drawBlock(pool, trace, label(id), frame.references[id] || 0, cached.has(id), holders));
   }
   return elements;
 }
 
-function drawArrows(stage, trace, links, physicalBlocks) {
+// Labels the blocks at both ends of each swap, and returns the ends for `drawArrows`.
+function labelMoves(frame, pool, host) {
+  const swaps = [];
+  const label = (block, text) => add(block, "small", "move", text);
+  for (const [kind, source, target] of frame.moves) {
+    if (kind === "copy") {
+      label(pool.get(target), `copy of ${source}`);
+      continue;
+    }
+    const isOut = kind === "swap out";
+    const [id, hostId] = isOut ? [source, target] : [target, source];
+    label(pool.get(id), `${isOut ? "to" : "from"} host ${hostId}`);
+    label(host.get(hostId), `${isOut ? "from" : "to"} ${id}`);
+    swaps.push({ block: pool.get(id), hostBlock: host.get(hostId), isOut });
+  }
+  return swaps;
+}
+
+function drawArrows(stage, trace, links, pool, swaps) {
   const namespace = "http://www.w3.org/2000/svg";
   const svg = document.createElementNS(namespace, "svg");
   const origin = stage.getBoundingClientRect();
-  for (const link of links) {
-    const from = link.block.getBoundingClientRect();
-    const to = physicalBlocks.get(link.physical).getBoundingClientRect();
+  const join = (upper, lower, className, pointsDown) => {
+    const [from, to] = [upper.getBoundingClientRect(), lower.getBoundingClientRect()];
     const [x1, y1] = [from.x + from.width / 2 - origin.x, from.bottom - origin.y];
     const [x2, y2] = [to.x + to.width / 2 - origin.x, to.top - origin.y];
-    const arrow = svg.appendChild(document.createElementNS(namespace, "path"));
-    arrow.setAttribute("class", "arrow");
+    const bend = Math.min(55, (y2 - y1) * 0.7);
+    const head = pointsDown ? "m-4,-7 l4,7 l4,-7" : `M${x1},${y1} m-4,7 l4,-7 l4,7`;
+    const path = svg.appendChild(document.createElementNS(namespace, "path"));
+    path.setAttribute("class", className);
+    path.setAttribute("d", `M${x1},${y1} C${x1},${y1 + bend} ${x2},${y2 - bend} ${x2},${y2} ${head}`);
+    return path;
+  };
+  for (const link of links) {
+    const arrow = join(link.block, pool.get(link.physical), "arrow", true);
     arrow.setAttribute("stroke", colourOf(trace, link.row));
-    arrow.setAttribute("d", `M${x1},${y1} C${x1},${y1 + 50} ${x2},${y2 - 60} ${x2},${y2} m-4,-7 l4,7 l4,-7`);
     link.element.addEventListener("mouseenter", () => arrow.classList.add("followed"));
     link.element.addEventListener("mouseleave", () => arrow.classList.remove("followed"));
   }
+  for (const { block, hostBlock, isOut } of swaps) join(block, hostBlock, isOut ? "swap out" : "swap in", isOut);
   stage.prepend(svg);
 }
 
+// The ids to draw in every frame, so that a block keeps its place.
 function blocksToDraw(trace) {
-  if (trace.num_blocks <= WHOLE_POOL_UP_TO) return [...Array(trace.num_blocks).keys()];
-  const touched = new Set(trace.frames.flatMap((frame) => frame.rows.flatMap((row) => row.table)));
-  return [...touched].sort((a, b) => a - b);
+  const pool = new Set(trace.num_blocks <= WHOLE_POOL_UP_TO ? Array(trace.num_blocks).keys() : []);
+  const host = new Set();
+  for (const frame of trace.frames) {
+    for (const row of frame.rows) {
+      row.table.forEach((id) => pool.add(id));
+      row.host_table.forEach((id) => host.add(id));
+    }
+    for (const [kind, source, target] of frame.moves) {
+      (kind === "swap in" ? host : pool).add(source);
+      (kind === "swap out" ? host : pool).add(target);
+    }
+  }
+  const sorted = (ids) => [...ids].sort((a, b) => a - b);
+  return { pool: sorted(pool), host: sorted(host) };
 }
 
 function drawFrame(stage, trace, frame, blockIds) {
   stage.replaceChildren();
   const links = [];
+  const host = { references: hostReferences(frame), cached: [], links: [] };
   const inQueue = (row) => row.table.length === 0;
   const groups = { Queue: frame.rows.filter(inQueue), "Running batch": frame.rows.filter((row) => !inQueue(row)) };
   for (const [title, rows] of Object.entries(groups)) {
     heading(stage, rows.length ? title : `${title}: empty`);
-    rows.forEach((row) => drawRequest(stage, trace, row, links));
+    rows.forEach((row) => drawRequest(stage, trace, frame, host, row, links));
   }
-  add(stage, "div").style.height = "36px";
-  drawArrows(stage, trace, links, drawPool(stage, trace, frame, links, blockIds));
-  const held = Object.keys(frame.references).length;
-  heading(stage, `Physical pool: ${held} of ${trace.num_blocks} blocks held`); // below the arrows
+
+  // Each area's heading is below its blocks, clear of the arrows that arrive from above.
+  const poolArea = add(stage, "div", "area device");
+  const pool = drawPool(poolArea, trace, frame, links, blockIds.pool);
+  heading(poolArea, `Physical pool: ${Object.keys(frame.references).length} of ${trace.num_blocks} blocks held`);
+  let hostPool = new Map();
+  if (blockIds.host.length) {
+    const hostArea = add(stage, "div", "area host");
+    const held = Object.keys(host.references).length;
+    hostPool = drawPool(hostArea, trace, host, host.links, blockIds.host, (id) => `host ${id}`);
+    heading(hostArea, `Host memory: ${held} block${held === 1 ? "" : "s"} held`);
+  }
+  drawArrows(stage, trace, links, pool, labelMoves(frame, pool, hostPool));
 }

@@ -14,7 +14,10 @@ function show(index) {
   current = Math.max(0, Math.min(last, index));
   byId("slider").value = current;
   byId("position").textContent = `Step ${current + 1} of ${last + 1}`;
-  byId("sentence").textContent = trace.frames[current].sentence;
+  const [, first, rest] = trace.frames[current].sentence.match(/^([^.]*\.?)(.*)$/s);
+  byId("sentence").replaceChildren();
+  add(byId("sentence"), "strong", "", first);
+  add(byId("sentence"), "span", "", rest);
   drawFrame(byId("stage"), trace, trace.frames[current], blockIds);
   if (current === last) pause();
 }
@@ -37,12 +40,22 @@ function jump(index) {
   show(index);
 }
 
+// The legend leaves out what this run never shows.
+const occurs = {
+  swap: blockIds.host.length > 0,
+  copy: trace.frames.some((frame) => frame.moves.some(([kind]) => kind === "copy")),
+  preemption: trace.frames.some((frame) => frame.sentence.includes("youngest")),
+  held: trace.frames.some((frame) => frame.rows.some((row) => row.state === "held")),
+};
+for (const entry of document.querySelectorAll("[data-if]")) entry.hidden = !occurs[entry.dataset.if];
+
 byId("slider").max = last;
 byId("play").onclick = togglePlay;
 byId("back").onclick = () => jump(current - 1);
 byId("forward").onclick = () => jump(current + 1);
 byId("slider").oninput = (event) => jump(Number(event.target.value));
 document.onkeydown = (event) => {
+  if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return; // Alt+Left is Back
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (move) {
     event.preventDefault(); // or a focused slider would move twice

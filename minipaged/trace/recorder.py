@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from minipaged.engine.fairness import Preemption
+from minipaged.memory.swap import SwappingBlockManager
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest, letter
 
 if TYPE_CHECKING:
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from minipaged.engine.engine import Engine
     from minipaged.engine.events import Stepped
     from minipaged.engine.request import Branch
-    from minipaged.sequence import Chunk
+    from minipaged.sequence import Chunk, Sequence
 
 
 @contextmanager
@@ -31,8 +33,9 @@ class Recorder:
         self.engine = engine
         self.blocks = engine.scheduler.blocks
         self.trace = Trace(self.blocks.block_size, self.blocks.pool.num_blocks)
-        self.numbers: dict[Branch, int] = {}
-        self.previous: dict[int, Row] = {}
+        self.numbers = {choice: number for number, choice in enumerate(engine.branches.values())}
+        # Requests may be under way already, and each step is told against the one before.
+        self.previous = {n: self._row(choice, None, False) for choice, n in self.numbers.items()}
         self.touched: set[int] = set()
 
     def on_step(self, event: "Stepped") -> None:
@@ -40,44 +43,111 @@ class Recorder:
         for choice in event.choices.values():
             self.numbers.setdefault(choice, len(self.numbers))
         chunks = {chunk.sequence: chunk for chunk in event.chunks}
-        rows, decoding = [], []
-        clauses: list[str] = []
+        preempted = {each.victim: each for each in event.preempted}
+        rows: dict[Sequence, Row] = {}
+        decoding, sentences = [], []
         for sequence in [*scheduler.running, *scheduler.waiting]:
             choice, chunk = event.choices[sequence], chunks.get(sequence)
-            before = self.previous.pop(self.numbers[choice], None)
+            before, name = self.previous.get(self.numbers[choice]), self._name(choice)
             was_running = before is not None and bool(before.table)
-            row, name = self._row(choice, chunk, was_running), self._name(choice)
-            rows.append(row)
-            if was_running and not row.table:
-                fate = "is swapped out to host memory" if row.host_table else "gives up its blocks"
-                clauses.insert(0, f"the pool is full, so {name} {fate}")
-            elif before and chunk and was_running and chunk.start >= choice.prompt_length:
-                if len(chunk) == 1:
+            row = rows[sequence] = self._row(choice, chunk, was_running)
+            if was_running and not row.table:  # a plugged-in policy may not have reported it
+                preempted.setdefault(sequence, Preemption(sequence))
+            if before and chunk and was_running and sequence not in preempted:
+                if chunk.start >= choice.prompt_length and len(chunk) == 1:
                     decoding.append(name)
-                    clauses += _describe_new_block(name, before, row, event)
+                    sentences += _describe_new_block(name, before, row, sequence, event)
                 else:
-                    clauses.append(_describe_prompt(name, choice, chunk, was_running, False))
+                    sentences.append(_describe_prompt(name, choice, chunk, None))
             elif chunk:
-                was_swapped = bool(before and before.host_table)
-                clauses.append(_describe_prompt(name, choice, chunk, was_running, was_swapped))
+                arrival = self._describe_arrival(choice, chunk, event)
+                sentences.append(_describe_prompt(name, choice, chunk, arrival))
             if children := event.forks.get(choice):
                 names = ", ".join(map(self._name, children))
-                clauses.append(f"{name} forks, and shares its blocks with {names}")
-            if choice.finish_reason:
-                clauses.append(f"{name} finishes ({choice.finish_reason}) and will free its blocks")
+                sentences.append(f"{name} forks, and shares its blocks with {names}")
+            if reason := choice.finish_reason:
+                frees = " and will free its blocks" if row.table or row.host_table else ""
+                sentences.append(f"{name} finishes ({reason}){frees}")
 
         if decoding:
             verb = "each compute" if len(decoding) > 1 else "computes"
-            clauses.insert(0, f"{', '.join(decoding)} {verb} one token")
-        gone = [number for number, row in self.previous.items() if row.state != "finished"]
-        clauses += [f"{letter(number)} was aborted" for number in gone]
-        if first := next((row for row in rows if row.state == "waiting"), None):
-            clauses.append(f"{letter(first.request)} waits {self._why_waiting(event, rows)}")
-        self.previous = {row.request: row for row in rows}
-        self._add_frame("; ".join(clauses), rows, list(event.moves))
+            sentences.insert(0, f"{', '.join(decoding)} {verb} one token")
+        sentences[:0] = self._describe_preemptions(list(preempted.values()), rows, event)
+        now = {row.request: row for row in rows.values()}
+        gone = [n for n, row in self.previous.items() if n not in now and row.state != "finished"]
+        sentences += [f"{letter(number)} was aborted" for number in gone]
+        if first := next((row for row in now.values() if row.state == "waiting"), None):
+            why = self._why_waiting(event, list(now.values()))
+            sentences.append(f"{letter(first.request)} waits {why}")
+        self.previous = now
+        self._add_frame(sentences, list(now.values()), list(event.moves))
 
     def _name(self, choice: "Branch") -> str:
         return letter(self.numbers[choice])
+
+    def _describe_preemptions(
+        self, preemptions: list[Preemption], rows: dict["Sequence", Row], event: "Stepped"
+    ) -> Iterator[str]:
+        def name(sequence: "Sequence") -> str:
+            return letter(rows[sequence].request)
+
+        # The engine preempts for no sequence in particular only when it preempts them all.
+        stuck = [each.victim for each in preemptions if each.calls and each.needed_by is None]
+        order = {
+            number: place for place, (number, row) in enumerate(self.previous.items()) if row.table
+        }
+        places = {
+            sequence: order.get(row.request, len(self.previous)) for sequence, row in rows.items()
+        }
+        short_of_room = set()
+        for preemption in preemptions:
+            victim, needy = preemption.victim, preemption.needed_by
+            if needy is not None:
+                before = self.previous.get(rows[needy].request)
+                needs = "still needs" if needy in short_of_room else "needs"
+                short_of_room.add(needy)
+                if before and before.table:
+                    cause = f"{name(needy)} {needs} a block and none is free"
+                else:
+                    cause = f"{name(needy)} {needs} more free blocks to be admitted"
+                who = f"{name(victim)} itself" if victim is needy else name(victim)
+                yield f"{cause}, so {who} is preempted: {_why_chosen(preemption, places)}"
+            elif victim not in stuck:
+                yield f"The scheduling policy preempts {name(victim)}"
+            elif victim is stuck[0]:
+                yield (
+                    "No sequence can run, because held beams have the blocks that their siblings "
+                    f"need, so every held beam is preempted: {', '.join(map(name, stuck))}"
+                )
+            yield from self._describe_loss(rows[victim], preemption.num_freed, event)
+
+    def _describe_loss(self, row: Row, num_freed: int | None, event: "Stepped") -> Iterator[str]:
+        before = self.previous.get(row.request)
+        if before is None or not before.table:  # a policy admitted it and preempted it at once
+            return
+        held, saved = len(before.table), len(row.host_table)
+        if _swapped_in(row.table, event):  # it is back already
+            saved = -(-before.stored // self.blocks.block_size)
+        text = f"{letter(row.request)} gives up {_count(held, 'block')}"
+        if saved:
+            which = f"{saved} of them" if saved < held else "them" if held > 1 else "it"
+            text += f" and swaps {which} out to host memory"
+        yield text
+        if num_freed == 0:
+            yield f"That frees nothing, because others still hold {'them' if held > 1 else 'it'}"
+        elif num_freed is not None and num_freed < held:
+            yield f"That frees only {num_freed}, because others still hold the rest"
+
+    def _describe_arrival(self, choice: "Branch", chunk: "Chunk", event: "Stepped") -> list[str]:
+        is_back = choice.num_generated > _is_complete(choice, chunk)
+        swapped_in = _swapped_in(chunk.sequence.block_table, event)
+        found = swapped_in[0] * self.blocks.block_size if swapped_in else chunk.start
+        actions = ["returns" if is_back or swapped_in else "is admitted"]
+        if found:
+            actions.append(f"finds {_count(found, 'token')} in the prefix cache")
+        if swapped_in:
+            actions.append(f"swaps {_count(len(swapped_in), 'block')} back in")
+        return actions
 
     def _row(self, choice: "Branch", chunk: "Chunk | None", was_running: bool) -> Row:
         sequence = choice.sequence
@@ -89,7 +159,10 @@ class Recorder:
         else:
             state = "swapped" if host_table else "preempted" if was_running else "waiting"
         counts = len(sequence), sequence.num_computed, len(chunk or ())
-        return Row(self.numbers[choice], state, *counts, list(sequence.block_table), host_table)
+        row = Row(self.numbers[choice], state, *counts, list(sequence.block_table), host_table)
+        if host_table and isinstance(self.blocks, SwappingBlockManager):
+            row.host_stored = self.blocks.swapped[sequence].num_computed
+        return row
 
     def _why_waiting(self, event: "Stepped", rows: list[Row]) -> str:
         scheduler = self.engine.scheduler
@@ -105,43 +178,77 @@ class Recorder:
             return "for its prefix to reach the cache" if hits else "its turn"
         return "for free blocks"
 
-    def _add_frame(self, sentence: str, rows: list[Row], moves: list[tuple[str, int, int]]) -> None:
+    def _add_frame(
+        self, sentences: list[str], rows: list[Row], moves: list[tuple[str, int, int]]
+    ) -> None:
         self.touched.update(block for row in rows for block in row.table)
         blocks = sorted(self.touched)
         references = {b: n for b in blocks if (n := self.blocks.pool.reference_count(b))}
         cached = [block for block in blocks if block in self.blocks.cache]
-        sentence = sentence[:1].upper() + sentence[1:] + "."
-        self.trace.frames.append(Frame(sentence, rows, references, cached, moves))
+        text = " ".join(f"{sentence}." for sentence in sentences)
+        self.trace.frames.append(Frame(text, rows, references, cached, moves))
 
     def finish(self) -> None:
         from minipaged.text.detokenizer import token_labels
 
         if not self.engine.has_unfinished_requests():
-            self._add_frame("every request has ended, and no block is held", [], [])
+            self._add_frame(["Every request has ended, and no block is held"], [], [])
         for choice, number in self.numbers.items():
             labels = token_labels(choice.request.tokenizer, choice.sequence.token_ids)
             self.trace.requests.append(TracedRequest(letter(number), choice.prompt_length, labels))
 
 
-def _describe_new_block(name: str, before: Row, row: Row, event: "Stepped") -> list[str]:
+def _why_chosen(preemption: Preemption, places: dict["Sequence", int]) -> str:
+    """The rule of `fairness.choose_victim` that applied. `places` is the order of admission."""
+    victim, calls = preemption.victim, preemption.calls
+    if calls is None:
+        return "the scheduling policy chose it"
+    call = next(call for call in calls if victim in call)
+    # Otherwise the youngest was spared, as the only beam of its call that has work to do.
+    rule = f"it is the youngest {'running sequence' if victim is call[-1] else 'held beam'}"
+    if call is not calls[0]:
+        return f"{rule} of the largest call whose youngest is not already in this step"
+    if len(calls) == 1:
+        return rule
+    if len(call) == 1:  # so is every call
+        is_youngest = all(places[other] <= places[victim] for (other,) in calls)
+        return rule if is_youngest else "every call has one running, and its call started last"
+    if len(call) == len(calls[1]):
+        return f"{rule} of the last to start of the calls with the most running ({len(call)})"
+    return f"{rule} of the call with the most sequences running ({len(call)})"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _swapped_in(table: list[int], event: "Stepped") -> list[int]:
+    """The logical blocks that came back from host memory in this step."""
+    targets = {target for kind, _, target in event.moves if kind == "swap in"}
+    return [logical for logical, block in enumerate(table) if block in targets]
+
+
+def _describe_new_block(
+    name: str, before: Row, row: Row, sequence: "Sequence", event: "Stepped"
+) -> list[str]:
     for kind, source, target in event.moves:
         if kind == "copy" and target == row.table[-1]:
             return [f"{name} must write to shared block {source}, so it gets a copy, {target}"]
-    has_grown = len(row.table) > len(before.table)
-    return [f"{name} grows into block {row.table[-1]}"] if has_grown else []
+    if len(row.table) > len(before.table):
+        return [f"{name} grows into block {row.table[-1]}"]
+    if any(each.needed_by is sequence for each in event.preempted):
+        return [f"{name} no longer shares block {row.table[-1]}, so it needs no copy after all"]
+    return []
 
 
-def _describe_prompt(
-    name: str, choice: "Branch", chunk: "Chunk", was_running: bool, was_swapped: bool
-) -> str:
-    is_complete = chunk.end >= choice.prompt_length and len(chunk.sequence) <= chunk.end + 1
-    tokens = f"{len(chunk)} token{'s' * (len(chunk) > 1)}"
-    if was_running:
-        text = f"{name} computes {'the last' if is_complete else 'another'} {tokens}"
-    elif was_swapped:
-        text = f"{name} is swapped back in and computes {tokens}"
+def _is_complete(choice: "Branch", chunk: "Chunk") -> bool:
+    return chunk.end >= choice.prompt_length and len(chunk.sequence) <= chunk.end + 1
+
+
+def _describe_prompt(name: str, choice: "Branch", chunk: "Chunk", arrival: list[str] | None) -> str:
+    is_complete, tokens = _is_complete(choice, chunk), _count(len(chunk), "token")
+    if arrival:
+        text = f"{name} {', '.join(arrival)} and computes {tokens}"
     else:
-        is_back = choice.num_generated > is_complete
-        hit = f", finds {chunk.start} tokens in the prefix cache," if chunk.start else ""
-        text = f"{name} {'returns' if is_back else 'is admitted'}{hit} and computes {tokens}"
+        text = f"{name} computes {'the last' if is_complete else 'another'} {tokens}"
     return text if is_complete else f"{text}, all that the budget allows"

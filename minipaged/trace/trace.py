@@ -8,6 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 FORMAT = 1  # of the JSON inside a saved page
+MAX_HEIGHT = 1100  # of the player in a notebook, in pixels. A taller one scrolls.
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Letters back them up.
 COLOURS = ["#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#0072B2", "#D55E00", "#999999"]
@@ -37,6 +38,7 @@ class Row:
     computed: int  # in this step: the last of the stored tokens
     table: list[int]
     host_table: list[int] = field(default_factory=list)  # if it is swapped out
+    host_stored: int = 0  # the tokens whose K/V is there
 
 
 @dataclass
@@ -69,11 +71,27 @@ class Trace:
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        rows = max((len(frame.rows) for frame in self.frames), default=0)
         return (
             f'<iframe sandbox="allow-scripts" title="Trace player" width="100%" style="border:0" '
-            f'height="{min(900, 380 + 80 * rows)}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+            f'height="{self._height()}" srcdoc="{html.escape(self.to_html())}"></iframe>'
         )
+
+    def _height(self) -> int:
+        """Pixels for the tallest frame in a notebook's column. A sandboxed page cannot tell us."""
+
+        def lines(count: int, per_line: int) -> int:
+            return -(-count // per_line)
+
+        def text_and_rows(frame: Frame) -> int:
+            rows = sum(6 + 48 * lines(row.known, 14) for row in frame.rows)
+            return 21 * max(2, lines(len(frame.sentence), 90)) + rows
+
+        rows = [row for frame in self.frames for row in frame.rows]
+        touched = len({block for row in rows for block in row.table})
+        pool = lines(self.num_blocks if self.num_blocks <= 48 else touched, 11)  # as in draw.js
+        host = lines(len({block for row in rows for block in row.host_table}), 11)
+        areas = 70 * pool + (100 + 70 * host if host else 0)
+        return min(MAX_HEIGHT, 320 + areas + max(map(text_and_rows, self.frames), default=0))
 
 
 def _asset(name: str) -> str:
