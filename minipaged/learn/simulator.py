@@ -136,6 +136,16 @@ def simulate(
         blocks = ReservingManager(SLOTS, set_aside)
     scheduler = Scheduler(blocks, max_num_seqs=SLOTS, token_budget=SLOTS)
 
+    def enough_seats() -> int:
+        """Memory alone should limit a batch, but the scheduler looks at one sequence a seat."""
+        seats = len(scheduler.running) + 1
+        free = SLOTS - sum(map(set_aside, scheduler.running)) if scheduler.waiting else 0
+        for sequence in scheduler.waiting:
+            if (free := free - max(len(sequence), set_aside(sequence))) < 0:
+                break
+            seats += 1
+        return seats
+
     to_come, now = deque(requests), 0.0
     latencies: list[float] = []
     totals: dict[str, float] = dict.fromkeys(("seconds", "batch", "tokens", "needed", "held"), 0)
@@ -144,6 +154,7 @@ def simulate(
             now = max(now, requests[to_come[0]].time)
         while to_come and requests[to_come[0]].time <= now:
             scheduler.add(to_come.popleft())
+        scheduler.max_num_seqs = enough_seats()
         chunks = scheduler.schedule()
         seconds = cost.seconds(chunks, blocks.take_moves(), block_size)
         now += seconds
