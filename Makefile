@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKBOOK ?= workbook
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
 SLOW := slow or browser or router or namespaces
 
-.PHONY: demo lessons notebooks test test-slow soak lint bench gpu-check
+.PHONY: demo workbook lessons notebooks test test-slow soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
+
+workbook: $(VENV)/.installed-lessons
+	$(BIN)/minipaged lessons $(WORKBOOK) --workbook
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab $(WORKBOOK)
 
 lessons: $(VENV)/.installed-lessons
 	$(BIN)/jupyter lab lessons

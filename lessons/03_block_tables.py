@@ -1,25 +1,35 @@
 # %% [markdown]
 # # Lesson 3: block tables
 #
-# So far a user's KV cache has been one unbroken stretch of memory. This lesson cuts it into small
-# blocks that can lie anywhere, as an operating system does with a program's memory. It is the
-# central idea of PagedAttention (Kwon et al., arXiv 2309.06180). We change only the storage here;
-# the attention arithmetic stays as in lesson 1.
+# So far, a user's KV cache has been one unbroken stretch of memory. This lesson cuts it into small
+# blocks that can lie anywhere. An operating system does the same with a program's memory, and calls
+# the pieces *pages*. Hence the name **PagedAttention** (Kwon et al., arXiv 2309.06180), of which
+# this is the central idea.
 #
-# **On Colab, or away from the repository:** this notebook needs only minipaged and matplotlib. Put
-# a copy of the repository in a folder `src`, and first run `%pip install ./src matplotlib`.
+# You will write the whole memory system: the pool of blocks, the function that gives a user more of
+# them, the mapping from a position to a slot, and the cache itself. The arithmetic of attention
+# stays as it was in lesson 1.
+#
+# *In the workbook, you write the cells under each heading **Part**; in the worked edition they are
+# filled in. Away from the repository, as on Colab, put a copy of it in a folder `src`, and first
+# run `%pip install "./src[serve]" matplotlib`.*
+
+# %%
+from minipaged import learn
+
+course = learn.start(lesson=3)
 
 # %% tags=["build"]
+import random
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from minipaged import learn
-from minipaged.learn import Decoder, Job, Layer, Run, pictures
+from minipaged.learn import Decoder, Job, Layer, Run, diagrams, pictures
 
-attention = learn.lesson(1).attention
+attention = course.lesson(1).attention
 
 # %%
 MODEL = learn.model_name("openai-community/gpt2")  # or any GPT-2 or Llama-family model
@@ -28,155 +38,332 @@ model = learn.load(MODEL)
 # %% [markdown]
 # ## What lessons 1 and 2 left
 #
-# A slot is the room for one token's keys and values. How many of the slots we set aside hold one?
-# These are lesson 2's users, with slightly longer answers.
+# Lesson 2 showed that throughput comes from large batches. What limits the batch is memory, since
+# every user in it needs a KV cache. A **slot** is the room for one token's keys and values. How
+# many of the slots that we set aside hold a token?
 
 # %%
-texts = ["The capital of France is", "Hello,", "When the rain stopped, we walked to", "君達は"]
-jobs = model.jobs(texts, max_new_tokens=[5, 12, 5, 9])
-reserved, padded = learn.lesson(1).generate(model, jobs), learn.lesson(2).generate(model, jobs)
+texts = ["The capital of France is", "Hello,", "When the rain stopped, we walked to", "Cats are"]
+jobs = model.jobs(texts, max_new_tokens=[7, 12, 6, 11])
+reserved, padded = course.lesson(1).generate(model, jobs), course.lesson(2).generate(model, jobs)
 print(f"Reserving the context: {reserved.useful_share:.1%}")
-print(f"A padded batch:        {padded.useful_share:.1%}")
+print(
+    f"A padded batch:        {padded.useful_share:.1%}, if we could let it grow without a reserve"
+)
 
 # %% [markdown]
-# **Predict.** Suppose memory is handed out four slots at a time, and only when a token needs it.
-# What is the most that one user can waste?
+# The trouble is that we have to choose a size before we know how long the answer will be. So let us
+# stop choosing. We will hand out memory a few slots at a time, and only when a token needs it.
 #
-# ## A pool of blocks
+# **Predict.** If memory comes four slots at a time, what is the most that one user can waste?
 #
-# We allocate all KV memory once, as a **pool** of equal **blocks**. Any block is as good as any
-# other, so an allocator is just a list of the free ones.
+# ## Part 1: `BlockPool`
+#
+# We allocate all KV memory once, when the server starts, and divide it into equal **blocks**. The
+# number of slots in a block is the **block size**. The paper uses 16, as does minipaged, and
+# today's vLLM uses 64. We use 4, so that the pictures stay small. All the blocks together are the
+# **pool**.
+#
+# The blocks are numbered from 0, and the class below deals only in those numbers. It touches no
+# tensor. Its one job is to know which blocks are free.
+#
+# A general allocator such as `malloc` has to search for a gap of the right size. Ours does not,
+# because all blocks are the same size, and any free block is as good as any other. So you may hand
+# them out in any order.
+#
+# <details><summary>Hint 1</summary>
+#
+# Keep a list of the free blocks' numbers. At the start, that is all of them.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# `pop()` and `append()` take and return one. `num_free` is a property, so others read it as
+# `pool.num_free`, with no brackets.
+#
+# </details>
 
 
-# %% tags=["build"]
+# %% tags=["part"]
 class BlockPool:
+    """Hands out the block numbers 0 to num_blocks - 1, each to one holder at a time.
+
+    >>> pool = BlockPool(3)
+    >>> first, second = pool.allocate(), pool.allocate()
+    >>> first != second, pool.num_free
+    (True, 1)
+    >>> pool.free(first)
+    >>> pool.num_free
+    2
+    """
+
     def __init__(self, num_blocks: int) -> None:
-        self.free_blocks = list(reversed(range(num_blocks)))
+        """All blocks start free."""
+        self._free_blocks = list(range(num_blocks))
 
     @property
     def num_free(self) -> int:
-        return len(self.free_blocks)
+        """How many blocks are free."""
+        return len(self._free_blocks)
 
     def allocate(self) -> int:
-        return self.free_blocks.pop()
+        """Take any free block, and return its number. If there is none, raise MemoryError."""
+        if not self._free_blocks:
+            raise MemoryError("No block is free.")
+        return self._free_blocks.pop()
 
     def free(self, block: int) -> None:
-        self.free_blocks.append(block)
+        """Take back a block that was allocated, so that it can be handed out again."""
+        self._free_blocks.append(block)
 
 
 # %% [markdown]
 # ## A table for each sequence
 #
-# A **sequence** is one user's tokens, prompt and answer together. Cut it into block-sized pieces,
-# and number them 0, 1, 2: these are its **logical** blocks. Its **block table** lists the
-# **physical** block of the pool in which each one lies.
+# A **sequence** is one user's tokens, the prompt and the answer together. Imagine it cut into
+# pieces of one block each, numbered 0, 1, 2. These are its **logical** blocks. With a block size of
+# 4, logical block 0 is the positions 0 to 3, and logical block 1 is the positions 4 to 7.
 #
-# Keep two counts apart. A token is **known** once we have its id. It is **computed** once it has
-# been through the model, and its keys and values are **stored**. A token that was just chosen is
-# known but not yet stored.
+# Each logical block is stored in some block of the pool, its **physical** block. The sequence's
+# **block table** is the list of those. The table `[7, 2]` means that logical block 0 lies in
+# physical block 7, and logical block 1 in physical block 2.
+#
+# A sequence has two lengths, and it is important to keep them apart. A token is **known** once we
+# have its id. It is **computed** once it has been through the model, so that its keys and values
+# are **stored**. A new prompt is all known, and none of it is computed. A token that the model has
+# just chosen is also known but not computed: it goes through the model in the *next* pass.
 
 
-# %% tags=["build"]
+# %% tags=["engine"]
 @dataclass(eq=False)  # two users may send the same text, and still be two
 class Sequence:
-    token_ids: list[int]  # known
-    num_computed: int = 0  # how many of them are stored
+    token_ids: list[int]  # the known tokens
+    num_computed: int = 0  # how many of them have their K/V stored
     block_table: list[int] = field(default_factory=list)
 
 
+# %% [markdown]
+# ## Part 2: `grow`
+#
+# Before a pass, a sequence needs a slot for every token that it knows. `grow` lengthens its table
+# until it has them.
+#
+# Take a block size of 4, and a sequence that knows 9 tokens. They need 3 blocks, since a block that
+# is partly filled is still a whole block. If its table has 2 blocks, it gets one more. With 10, 11
+# or 12 known tokens it still needs 3, so most calls of `grow` add nothing. With 13, it needs a
+# fourth.
+#
+# The pool may not have enough. Then `grow` must take *nothing*, and return False. Half of what a
+# sequence needs is of no use to it, and would be kept from others who could have run.
+#
+# <details><summary>Hint 1</summary>
+#
+# To divide and round up, use `math.ceil(a / b)` after `import math`, or `(a + b - 1) // b`.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# Work out how many blocks are missing, and compare that with `pool.num_free` *before* you allocate
+# any.
+#
+# </details>
+
+
+# %% tags=["part"]
+def grow(sequence: Sequence, pool: BlockPool, block_size: int) -> bool:
+    """Append blocks to the sequence's table until all its known tokens have a slot.
+
+    Return True if they now have. If the pool has too few, change nothing and return False.
+
+    >>> sequence, pool = Sequence(token_ids=[0] * 9), BlockPool(5)
+    >>> grow(sequence, pool, block_size=4), len(sequence.block_table), pool.num_free
+    (True, 3, 2)
+    """
+    needed = (len(sequence.token_ids) + block_size - 1) // block_size
+    missing = needed - len(sequence.block_table)
+    if missing > pool.num_free:
+        return False
+    for _ in range(missing):
+        sequence.block_table.append(pool.allocate())
+    return True
+
+
+# %% [markdown]
+# `Memory` bundles a pool with its block size, and adds the opposite of `grow`. These two methods
+# are all that the rest of the engine will ever ask of the memory system.
+
+
+# %% tags=["engine"]
 class Memory:
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+        self.pool, self.block_size = BlockPool(num_blocks), block_size
 
     def grow(self, sequence: Sequence) -> bool:
-        """Get blocks for all its known tokens, or return False and change nothing."""
-        needed = (len(sequence.token_ids) + self.block_size - 1) // self.block_size
-        missing = needed - len(sequence.block_table)
-        if missing > self.pool.num_free:
-            return False
-        sequence.block_table += [self.pool.allocate() for _ in range(missing)]
-        return True
+        return grow(sequence, self.pool, self.block_size)
 
     def free(self, sequence: Sequence) -> None:
+        """Give all its blocks back. Its tokens stay known, but none is stored any more."""
         while sequence.block_table:
             self.pool.free(sequence.block_table.pop())
         sequence.num_computed = 0
 
 
 # %% [markdown]
-# ## From a position to a slot
+# ## Part 3: `slots_of`
 #
-# Number the pool's slots straight through. To find a token's slot, divide its position by the block
-# size: the quotient is its logical block, and the remainder its place within the block. This is the
-# **slot mapping**.
-
-
-# %% tags=["build"]
-def slots_of(block_table: list[int], positions: Tensor, block_size: int) -> Tensor:
-    physical_blocks = torch.tensor(block_table)[positions // block_size]
-    return physical_blocks * block_size + positions % block_size
-
+# In lesson 1, the token at position 5 went in slot 5. Now we have to look its slot up.
+#
+# Number the pool's slots straight through: block 0 has the slots 0 to 3, block 1 has 4 to 7, and so
+# on. Now take position 5, with the table `[7, 2]`. Dividing 5 by the block size gives 1, remainder
+# 1. So the token is in logical block 1, at the **offset** 1 within that block. The table says that
+# logical block 1 is physical block 2, which begins at slot 8. So the token's slot is 9.
+#
+# This translation from positions to slots is the **slot mapping**.
 
 # %%
-print("With the table [7, 2], positions 0 to 5 are in slots", end=" ")
-print(slots_of([7, 2], torch.arange(6), block_size=4).tolist())
+learn.show(diagrams.slot_mapping([7, 2], block_size=4, position=5), "3_slot_mapping")
 
 # %% [markdown]
-# ## Storing, and reading back
+# <details><summary>Hint 1</summary>
 #
-# New keys and values go to their slots. Lesson 1's attention wants them side by side, so for now we
-# **gather** them: copy the sequence's slots into a dense tensor. The pool starts full of NaN, so
-# reading a wrong slot cannot go unnoticed.
+# `//` and `%` work on a whole tensor of positions at once.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# A list cannot be indexed with a tensor of indices, but `torch.tensor(block_table)` can.
+#
+# </details>
 
 
-# %% tags=["build"]
+# %% tags=["part"]
+def slots_of(block_table: list[int], positions: Tensor, block_size: int) -> Tensor:
+    """The slot of each position. positions and the result: integer tensors [tokens].
+
+    >>> slots_of([7, 2], torch.tensor([2, 3, 4, 5]), block_size=4)
+    tensor([30, 31,  8,  9])
+    """
+    logical_blocks, offsets = positions // block_size, positions % block_size
+    physical_blocks = torch.tensor(block_table)[logical_blocks]
+    return physical_blocks * block_size + offsets
+
+
+# %% [markdown]
+# ## Part 4: `PagedCache`
+#
+# Now the tensors. There is one for all keys and one for all values, and all users share them. Their
+# shape is `[layers, blocks, block_size, kv_heads, head_size]`. A block's number means the same
+# place in every layer, so one block table serves all layers.
+#
+# The cache has two operations. `write` puts new keys and values in their slots. `gather` reads a
+# list of slots, and copies them side by side into a new tensor. We need that because lesson 1's
+# `attention` wants its keys in one piece, in the order of their positions.
+#
+# Both have to reach a slot by its number, while the tensors have one axis for the block and one for
+# the offset. There are two ways. You can split the slot into its block and offset again, and index
+# both axes. Or you can merge the two axes into one, whose index is then the slot.
+#
+# We fill the cache with NaN at the start. Any arithmetic with NaN gives NaN, so reading a slot that
+# was never written cannot go unnoticed.
+#
+# <details><summary>Hint 1</summary>
+#
+# `self.keys[layer].flatten(0, 1)` merges the first two axes of one layer, and gives `[slots,
+# kv_heads, head_size]`. It is a view, so writing to it writes to the cache.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# `x[slots] = k` writes one row of `k` to each slot, and `x[slots]` reads them. But `x[slots][:] =
+# k` writes to a copy, and is lost.
+#
+# </details>
+
+
+# %% tags=["part"]
 class PagedCache:
+    """All users' keys and values. Both are [layers, blocks, block_size, kv_heads, head_size].
+
+    With blocks of 4, slot 9 is offset 1 of block 2:
+
+    >>> cache = PagedCache(model, num_blocks=3, block_size=4)
+    >>> k = torch.ones(1, model.shape.kv_heads, model.shape.head_size)
+    >>> cache.write(0, torch.tensor([9]), k, 2 * k)
+    >>> cache.keys[0, 2, :, 0, 0]
+    tensor([nan, 1., nan, nan])
+    """
+
     def __init__(self, model: Decoder, num_blocks: int, block_size: int) -> None:
         shape = model.shape
         size = (shape.layers, num_blocks, block_size, shape.kv_heads, shape.head_size)
         self.keys, self.values = torch.full(size, torch.nan), torch.full(size, torch.nan)
-        self.block_size = block_size
+        self.num_blocks, self.block_size = num_blocks, block_size
 
-    def write(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        # With blocks and their slots flattened into one axis, a slot is an index.
-        self.keys[layer.number].flatten(0, 1)[slots] = k
-        self.values[layer.number].flatten(0, 1)[slots] = v
+    def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store k and v, each [tokens, kv_heads, head_size], in these slots [tokens]."""
+        self.keys[layer].flatten(0, 1)[slots] = k
+        self.values[layer].flatten(0, 1)[slots] = v
 
-    def gather(self, layer: Layer, slots: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys[layer.number], self.values[layer.number]
-        return keys.flatten(0, 1)[slots], values.flatten(0, 1)[slots]
-
-
-def attend(
-    cache: PagedCache, sequence: Sequence, layer: Layer, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    positions = torch.arange(len(sequence.token_ids))
-    slots = slots_of(sequence.block_table, positions, cache.block_size)
-    new = slice(sequence.num_computed, None)
-    cache.write(layer, slots[new], k, v)
-    return attention(q, *cache.gather(layer, slots), positions[new], layer)
+    def gather(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values in these slots, in order: each [tokens, kv_heads, head_size]."""
+        keys, values = self.keys[layer].flatten(0, 1), self.values[layer].flatten(0, 1)
+        return keys[slots], values[slots]
 
 
 # %% [markdown]
 # ## Generating
 #
-# Users take turns, one forward pass each, so they all draw on the pool as they grow. Prefill and
-# decode have become the same thing: compute whatever is known but not yet stored.
+# Here is lesson 1's `attend_over_cache` again, on the new storage. It finds the slots of all the
+# sequence's tokens, writes the new ones, and gathers them all for `attention`.
+
+
+# %% tags=["engine"]
+def attend_by_gathering(
+    cache: PagedCache, sequence: Sequence, layer: Layer, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    positions = torch.arange(len(sequence.token_ids))
+    slots = slots_of(sequence.block_table, positions, cache.block_size)
+    new = slice(sequence.num_computed, None)
+    cache.write(layer.number, slots[new], k, v)
+    all_k, all_v = cache.gather(layer.number, slots)
+    return attention(q, all_k, all_v, positions[new], layer.scale)
+
+
+# %% [markdown]
+# In the loop, users take turns, one forward pass each, so that they all draw on the pool as they
+# grow. Notice that prefill and decode have become the same thing: *compute whatever is known but
+# not yet stored*.
+#
+# A new pool may hand out its blocks in a neat order. On a server that has been up for a while, they
+# have come back in any order. So that our pictures are honest about this, `scramble` allocates
+# every block and frees them in a random order.
 
 
 # %% tags=["build"]
-def log(run: Run, fed: dict[int, int], sequences: list[Sequence], block_size: int) -> None:
-    """For the pictures."""
-    tables = {r: (s.num_computed, list(s.block_table)) for r, s in enumerate(sequences)}
-    stored = sum(sequence.num_computed for sequence in sequences)
-    allocated = block_size * sum(len(sequence.block_table) for sequence in sequences)
-    run.log(fed, stored, allocated, tables=tables, block_size=block_size)
+def scramble(pool: BlockPool) -> None:
+    blocks = sorted(pool.allocate() for _ in range(pool.num_free))
+    for block in random.Random(1).sample(blocks, len(blocks)):
+        pool.free(block)
+
+
+def log(
+    run: Run, fed: dict[int, int], sequences: dict[int, Sequence], block_size: int, **details: list
+) -> None:
+    """Note every sequence's table, for the pictures."""
+    tables = {r: (s.num_computed, list(s.block_table)) for r, s in sequences.items()}
+    stored = sum(sequence.num_computed for sequence in sequences.values())
+    allocated = block_size * sum(len(sequence.block_table) for sequence in sequences.values())
+    run.log(fed, stored, allocated, tables=tables, block_size=block_size, **details)
 
 
 def generate(model: Decoder, jobs: list[Job], num_blocks: int = 64, block_size: int = 4) -> Run:
     memory, cache = Memory(num_blocks, block_size), PagedCache(model, num_blocks, block_size)
-    sequences = [Sequence(list(job.prompt)) for job in jobs]
+    scramble(memory.pool)
+    sequences = {request: Sequence(list(job.prompt)) for request, job in enumerate(jobs)}
     run = Run(model, jobs)
     while active := run.active():
         for request in active:
@@ -185,9 +372,11 @@ def generate(model: Decoder, jobs: list[Job], num_blocks: int = 64, block_size: 
                 raise MemoryError("The pool is full. Lesson 5 deals with that.")
             new_ids = sequence.token_ids[sequence.num_computed :]
             positions = torch.arange(sequence.num_computed, len(sequence.token_ids))
-            logits = model.forward(new_ids, positions, partial(attend, cache, sequence), rows=[-1])
+            attend = partial(attend_by_gathering, cache, sequence)
+            logits = model.forward(new_ids, positions, attend, rows=[-1])
             sequence.num_computed += len(new_ids)
             sequence.token_ids.append(int(logits.argmax()))
+
             run.outputs[request].append(sequence.token_ids[-1])
             log(run, {request: len(new_ids)}, sequences, block_size)
             if run.is_done(request):
@@ -196,16 +385,19 @@ def generate(model: Decoder, jobs: list[Job], num_blocks: int = 64, block_size: 
 
 
 # %%
-paged = generate(model, jobs)
+paged = generate(model, jobs, num_blocks=14)
 learn.check_parity(paged)
 print(f"\nBlocks of 4: {paged.useful_share:.1%} of the slots set aside hold a token.")
 held = [each for step in paged.steps for each in step.details["tables"].values()]
 print(f"The most that one user ever wasted: {max(4 * len(table) - n for n, table in held)} slots.")
 
 # %% [markdown]
-# Here are two moments of that run, one pass apart. In the first, a sequence has filled its last
-# block exactly. Its newest token is known (dashed), but lies outside every block: it needs no slot
-# until it is computed. In the second, the sequence has taken the next free block.
+# Here are two moments of that run, one pass apart. On the left is each sequence as it sees itself,
+# in order. On the right is where its blocks really are.
+#
+# In the first picture, find the sequence whose newest token (dashed) has no block. It has filled
+# its last block exactly. That token is known, but it needs no slot until it is computed. In the
+# second picture, the sequence has had its turn, and `grow` has given it another block.
 
 # %%
 allocated = [step.allocated for step in paged.steps]
@@ -215,97 +407,169 @@ learn.show(pictures.block_tables(paged, takes_a_block - 1), "3_tables_before")
 learn.show(pictures.block_tables(paged, takes_a_block), "3_tables_after")
 
 # %% [markdown]
-# ## No more holes
+# ## Two kinds of fragmentation
 #
-# Could unbroken stretches do as well, if we knew every answer's length in advance? Give each of our
-# users exactly what it will need, and look at the moment when A and C have left. Below that is our
-# pool at the same moment.
+# Memory that cannot be used is called **fragmentation**, and it comes in two kinds.
+#
+# **Internal fragmentation** is waste *inside* what a user was given. Lesson 1's 1,011 empty slots
+# were of this kind. With blocks, it is only the empty end of each sequence's last block, which is
+# always less than one block.
+#
+# **External fragmentation** is waste *between* what users were given. To see it, suppose that we
+# knew every answer's length in advance, and gave each user an unbroken stretch of exactly that
+# size. There would be no internal waste in the end. Four users fill a memory of 48 slots, and then
+# A and C finish. A newcomer, E, needs 20 slots.
+#
+# **Predict.** 24 slots are free. Does E fit?
 
 # %%
-needs = [len(job.prompt) + len(answer) - 1 for job, answer in zip(jobs, paged.outputs, strict=True)]
-last_turn = max(tick for tick, step in enumerate(paged.steps) if step.fed.keys() & {0, 2})
-moment = paged.steps[min(last_turn + 1, len(paged.steps) - 1)]
-stretches, blocks = [], [None] * max(sum(needs), *allocated)
-for request, (stored, table) in moment.details["tables"].items():
-    stretches += [(request, i < stored) if table else None for i in range(needs[request])]
-    for i in range(4 * len(table)):
-        blocks[table[i // 4] * 4 + i % 4] = (request, i < stored)
-stretches += [None] * (len(blocks) - len(stretches))
-panels = {"Unbroken stretches, sized with hindsight": stretches, "Blocks of 4": blocks}
-learn.show(pictures.memory(panels, per_row=min(48, len(blocks))), "3_fragmentation")
+needs, has_left, newcomer_needs = [12, 12, 12, 12], {0, 2}, 20
 
-longest = max(map(len, "".join("x" if slot else "." for slot in stretches).split("x")))
-print(f"Stretches: {stretches.count(None)} slots free, but the longest hole has {longest}.")
-print(f"Blocks:    {blocks.count(None)} slots free, and one newcomer could use them all.")
+# A slot is None if it is free, or else (its user, whether it holds a token).
+stretches = [
+    None if user in has_left else (user, True) for user in range(4) for _ in range(needs[user])
+]
+
+memory, users = Memory(num_blocks=12, block_size=4), [Sequence([]) for _ in needs]
+for _ in range(12):  # they grow side by side, a token at a time
+    for sequence in users:
+        sequence.token_ids.append(0)
+        memory.grow(sequence)
+for user in has_left:
+    memory.free(users[user])
+owners = {block: user for user, sequence in enumerate(users) for block in sequence.block_table}
+blocks = [(owners[slot // 4], True) if slot // 4 in owners else None for slot in range(48)]
+
+learn.show(pictures.fragmentation(stretches, blocks, 4, newcomer_needs, 4), "3_fragmentation")
+print(
+    f"With blocks, `grow` for the newcomer returns {memory.grow(Sequence([0] * newcomer_needs))}."
+)
 
 # %% [markdown]
-# Free memory that is in pieces too small to use is **external fragmentation**. Blocks have none.
-# What remains is the empty end of each sequence's last block, **internal fragmentation**: always
-# less than one block a user. So the block size sets the waste.
+# With stretches, the free memory is in two holes, and neither is long enough. E has to wait,
+# although there is room. With blocks, the free memory is in even smaller pieces, and it does not
+# matter, since E's table can point anywhere. Equal blocks have no external fragmentation at all.
+#
+# So only the internal kind remains, and the block size decides how much of it there is. On average,
+# a sequence's last block is half empty.
 
 # %%
-lengths = [stored for stored, _ in held if stored]
 waste = {}
-for size in (1, 2, 4, 8, 16, 32, 64, 128, 256):
-    waste[size] = 100 * (1 - sum(lengths) / sum(-(-n // size) * size for n in lengths))
-lines = {f"our sequences, of up to {max(lengths)} tokens": waste}
-figure = pictures.curves("Slots set aside but empty", "block size", "%", lines, log_x=True)
+for longest in (30, 600):
+    lengths, line = (
+        range(1, longest + 1),
+        waste.setdefault(f"sequences of 1 to {longest} tokens", {}),
+    )
+    for size in (1, 2, 4, 8, 16, 32, 64, 128, 256):
+        set_aside = sum((length + size - 1) // size * size for length in lengths)
+        line[size] = 100 * (1 - sum(lengths) / set_aside)
+figure = pictures.curves("Slots set aside but empty", "block size", "%", waste, log_x=True)
 learn.show(figure, "3_waste")
 
 # %% [markdown]
-# Why not blocks of one? Larger blocks mean shorter tables and longer runs of memory to read, which
-# hardware likes. Real conversations have hundreds of tokens, so the usual size of 16 wastes little.
-# Here is lesson 1's sum for Llama 2 7B on a 24 GB card again, with users who hold 300 tokens.
+# Why not blocks of one slot, which waste nothing? Larger blocks mean shorter tables, and longer
+# runs of neighbouring memory, which hardware reads faster. Real conversations have hundreds of
+# tokens, so a size of 16 wastes only a few percent.
+#
+# Here is lesson 1's sum for Llama 2 7B on a 24 GB card again, with users who hold 300 tokens each.
 
 # %%
 slots = (24e9 - 7e9 * 2) // (2 * 32 * 32 * 128 * 2)
 print(f"Users that fit, reserving the context: {slots // 4096:.0f}")
-print(f"Users that fit in blocks of 16:        {slots // (-(-300 // 16) * 16):.0f}")
+print(f"Users that fit in blocks of 16:        {slots // 304:.0f}")  # 300 tokens take 19 blocks
 
 # %% [markdown]
-# ## Your allocator in the real engine
+# ## In the real engine
 #
-# `engine_with` builds the finished minipaged engine with one part swapped for yours.
+# minipaged is a finished engine, built from the same ideas as these lessons. `engine_with` gives us
+# that engine with some of its parts replaced. Here it runs on this lesson's pool and `grow`.
 
 # %%
-llm = learn.engine_with(model, allocator=BlockPool, block_size=4, num_blocks=64, max_model_len=256)
-learn.check_parity(learn.run_engine(llm, model, jobs))
-print(f"\nThe engine called your allocator {llm.calls['allocator']} times.")
+sizes = {"block_size": 4, "num_blocks": 64, "max_model_len": 256}
+llm = learn.engine_with(model, allocator=BlockPool, grow=grow, **sizes)
+learn.check_parity(learn.run_engine(llm, model, jobs), brief=True)
+print(f"It called the pool {llm.calls['allocator']} times, and `grow` {llm.calls['grow']} times.")
+print(course.credit("BlockPool", "grow"))
 
 # %% [markdown]
-# Here is the engine's own pool. It adds a **reference count**, the number of tables that point at a
-# block, so that sequences which begin alike can share blocks. It also keeps released blocks *idle*,
-# in case their contents are wanted again.
-# vLLM has the same two ideas in `vllm/v1/core/block_pool.py`, and its counterpart of `Memory` in
-# `vllm/v1/core/kv_cache_manager.py`.
+# The engine's own slot mapping is the same two lines as ours. It does all sequences at once, so
+# `tables` has a row for each sequence, and `owners` says which sequence each token belongs to.
 
 # %%
-learn.show_source("minipaged.memory.pool:BlockPool")
+learn.show_source("minipaged.runner.runner:flatten", start="logical_blocks, offsets", stop="return")
 
 # %% [markdown]
-# ## Exercises
+# ## Bug hunt
 #
-# Replace the `raise` with your answer. Solutions are in `lessons/solutions/`.
+# This server frees a request's blocks when it finishes, and also when its user hangs up. It runs
+# well for days. Then one user gets an answer that continues a stranger's conversation. The cell
+# plays the moment that caused it. What is wrong?
+
+# %%
+free_blocks = [0, 1, 2, 3]
 
 
-# %% tags=["exercise"]
-def slot_mapping(block_table: list[int], start: int, end: int, block_size: int) -> list[int]:
-    """The slots of the tokens at positions `start` to `end - 1`, in plain Python."""
-    raise NotImplementedError
+def release(sequence: Sequence) -> None:
+    for block in sequence.block_table:
+        free_blocks.append(block)
 
 
-learn.check(slot_mapping)
-
-
-# %% tags=["exercise"]
-def blocks_to_add(blocks_held: int, known_tokens: int, block_size: int) -> int:
-    """How many more blocks a sequence needs to store all its known tokens. It may need none."""
-    raise NotImplementedError
-
-
-learn.check(blocks_to_add)
+leaver = Sequence([0] * 4, 4, [free_blocks.pop()])
+release(leaver)  # its answer is finished
+release(leaver)  # its user hangs up at that same moment
+print(f"The next two users get the blocks {free_blocks.pop()} and {free_blocks.pop()}.")
 
 # %% [markdown]
+# <details><summary>Answer</summary>
+#
+# `release` leaves the blocks in the table, so a second call frees them again. The block is then in
+# the free list twice, and goes to two users, who overwrite and read each other's keys and values.
+# This is a *double free*. Our `Memory.free` takes each block out of the table as it frees it, so a
+# second call does nothing.
+#
+# </details>
+#
+# ## In vLLM
+#
+# | Here | In vLLM 0.35 | Where |
+# |---|---|---|
+# | `BlockPool` | `BlockPool` | `vllm/v1/core/block_pool.py` |
+# | `Memory`, `grow` | `KVCacheManager`, `allocate_slots` | `vllm/v1/core/kv_cache_manager.py` |
+# | `slots_of` | `BlockTables.compute_slot_mappings` | `vllm/v1/worker/gpu/block_table.py` |
+# | `PagedCache.write` | `reshape_and_cache_flash` | `vllm/_custom_ops.py` |
+#
+# ## Questions
+#
+# **1.** The block size is 16, and a sequence has the table `[9, 4, 11]`. In which slot is position
+# 37? How many tokens can it know before `grow` has to add a block?
+#
+# <details><summary>Answer</summary>
+#
+# 37 is logical block 2, offset 5. That is physical block 11, so the slot is 11 × 16 + 5 = 181.
+# Three blocks have room for 48 tokens, so the 49th needs a new one.
+#
+# </details>
+#
+# **2.** Which kind of fragmentation do blocks remove entirely, and which do they only limit? With
+# 100 users and blocks of 16, how many slots can be wasted at most?
+#
+# <details><summary>Answer</summary>
+#
+# They remove external fragmentation, since any free block fits any need. Internal fragmentation
+# remains in each sequence's last block: at most 15 slots for each user, so 1,500 in all.
+#
+# </details>
+#
+# **3.** A freed block still holds its last user's keys and values. Why is it safe to hand it to
+# someone else without clearing it?
+#
+# <details><summary>Answer</summary>
+#
+# A sequence reads only the slots of its own positions, and it has written each of those before
+# reading it. The old numbers are either overwritten or never looked at.
+#
+# </details>
+#
 # ## What is still wasted
 
 # %%
@@ -314,5 +578,5 @@ gathered = sum(step.details["tables"][r][0] for step in paged.steps for r in ste
 print(f"To store {written} tokens, we copied {gathered} tokens' worth of K/V out of the pool.")
 
 # %% [markdown]
-# Memory is mended, but every pass copies a sequence's whole cache, and we are back to one user a
+# Memory is mended. But every pass copies a sequence's whole cache, and we are back to one user in a
 # pass. Lesson 4 teaches attention to read the blocks where they lie, and both problems go.

@@ -1,22 +1,33 @@
 # %% [markdown]
 # # Lesson 7: memory pressure
 #
-# Nobody knows how long an answer will be. A server can deal with that in two ways: **reserve** room
-# before it admits a request, or admit freely and preempt when it must. We build both, and then
-# repeat the main experiment of the PagedAttention paper (Kwon et al., arXiv 2309.06180).
+# Nobody knows how long an answer will be. A server can deal with that in two ways. It can
+# **reserve** room before it admits a request, or it can admit freely, and preempt when it must.
 #
-# **On Colab, or away from the repository:** this notebook needs only minipaged and matplotlib. Put
-# a copy of the repository in a folder `src`, and first run `%pip install ./src matplotlib`.
+# You will write a policy that reserves, and a gentler way to preempt. Then we repeat the main
+# experiment of the PagedAttention paper (Kwon et al., arXiv 2309.06180), to see how much all this
+# would be worth on a GPU.
+#
+# *In the workbook, you write the cells under each heading **Part**; in the worked edition they are
+# filled in. Away from the repository, as on Colab, put a copy of it in a folder `src`, and first
+# run `%pip install "./src[serve]" matplotlib`.*
+
+# %%
+from minipaged import learn
+
+course = learn.start(lesson=7)
 
 # %% tags=["build"]
 from collections import deque
+from typing import NamedTuple
 
-from minipaged import learn
-from minipaged.learn import Decoder, Job, Policy, Run, pictures
+from minipaged.learn import Decoder, Job, Run, pictures
 
-lesson_5 = learn.lesson(5)
-Memory, PagedCache, Sequence = lesson_5.Memory, lesson_5.PagedCache, lesson_5.Sequence
-Plan = lesson_5.Plan
+lesson_3, lesson_5 = course.lesson(3), course.lesson(5)
+BlockPool, Memory = lesson_3.BlockPool, lesson_3.Memory
+PagedCache, Sequence = lesson_3.PagedCache, lesson_3.Sequence
+Plan, pending, schedule = lesson_5.Plan, lesson_5.pending, lesson_5.schedule
+chunk, grow_or_preempt = lesson_5.chunk, lesson_5.grow_or_preempt
 
 # %%
 MODEL = learn.model_name("openai-community/gpt2")  # or any GPT-2 or Llama-family model
@@ -25,10 +36,12 @@ model = learn.load(MODEL)
 # %% [markdown]
 # ## What lesson 6 left
 #
-# Six users, and a pool of 48 slots. Let this server's context be 32 tokens.
+# Here are six users, and a pool of 48 slots. Lesson 5's scheduler admits everyone whose prompt
+# fits, and preempts as the answers grow. A victim's tokens have to be computed a second time, and
+# its user sees the answer pause.
 
 # %%
-SLOTS, CONTEXT = 48, 32
+SLOTS = 48
 texts = ["The capital of France is", "Hello,", "Cats are", "In 1969,", "My plan is to", "Rain is"]
 jobs = model.jobs(texts, max_new_tokens=[12, 4, 14, 11, 12, 5])
 
@@ -36,203 +49,377 @@ jobs = model.jobs(texts, max_new_tokens=[12, 4, 14, 11, 12, 5])
 def report(name: str, run: Run) -> None:
     once = sum(len(job.prompt) + len(out) - 1 for job, out in zip(jobs, run.outputs, strict=True))
     again = sum(sum(step.fed.values()) for step in run.steps) - once
-    users = max(step.details.get("users", len(step.fed)) for step in run.steps)
-    print(f"{name:<24}{users} at once, {len(run.steps):>2} passes, {again:>2} tokens recomputed")
+    users = max(len(step.fed) for step in run.steps)
+    preemptions = sum(len(step.details["preempted"]) for step in run.steps)
+    print(
+        f"{name:<22}{users} at once, {len(run.steps):>2} passes, {preemptions} preemptions, {again:>2} tokens recomputed"
+    )
 
 
 report("Admit, and preempt", lesson_5.generate(model, jobs, num_blocks=SLOTS // 4))
 
 # %% [markdown]
-# ## Reserving
+# ## Part 1: `ReservingPolicy`
 #
-# To avoid preemption, guess each answer's length, and admit a request only if all the guesses fit.
-# We put that in front of lesson 5's scheduler, which sees only those whom we let through.
+# To avoid preemption, we can guess how long each answer will be, and admit a request only if
+# everybody's guesses fit. A sequence's **reservation** is its prompt plus the guess, but never more
+# than the context, since no text can be longer than that.
+#
+# A reservation is only a number that the policy writes down. The sequence still takes its blocks as
+# it grows. So if a guess turns out too low, `grow_or_preempt` is still there to deal with it.
+#
+# You write the policy's `admit`. It is lesson 5's `admit` with one more condition: the reservations
+# of all running sequences, plus the newcomer's, must not exceed the pool's `slots`. Say that there
+# are 48 slots, the guess is 10, and three prompts of 8, 12 and 5 tokens are waiting. They reserve
+# 18, 22 and 15. The first two make 40, and are admitted. The third would make 55, so it waits,
+# although the pool still has plenty of free blocks.
+#
+# Two details matter.
+#
+# - A reservation is made once, when the sequence first comes to the front of the queue, and is kept
+#   in `self.reserved`. It must not be worked out again later, because by then `token_ids` includes
+#   part of the answer.
+# - If nobody is running, the new condition does not apply. Otherwise a guess that is larger than
+#   the pool would keep everybody out for ever.
+#
+# <details><summary>Hint 1</summary>
+#
+# `self.reserved.setdefault(sequence, slots)` stores a reservation only if the sequence has none
+# yet. Every running sequence already has one.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# `self.reserved` also has entries for sequences that have finished or been preempted, so add up
+# only those in `running`.
+#
+# </details>
+#
+# <details><summary>Hint 3</summary>
+#
+# As in lesson 5, call `memory.grow` last, when you know that the other conditions hold.
+#
+# </details>
 
 
-# %% tags=["build"]
-def reserving(guess: int, slots: int, context: int) -> Policy:
-    reserved: dict[Sequence, int] = {}
+# %% tags=["part"]
+class ReservingPolicy:
+    """Lesson 5's scheduler, but it admits only those whose guessed lengths fit in `slots`.
 
-    def policy(
-        running: list[Sequence], waiting: deque[Sequence], memory: Memory, budget: int
+    >>> policy, running = ReservingPolicy(guess=10, context=32, slots=48), []
+    >>> waiting = deque(Sequence([0] * length) for length in (8, 12, 5))
+    >>> policy.admit(running, waiting, Memory(12, block_size=4), budget=99)
+    >>> [policy.reserved[sequence] for sequence in running], len(waiting)
+    ([18, 22], 1)
+    """
+
+    def __init__(self, guess: int, context: int, slots: int) -> None:
+        self.guess, self.context, self.slots = guess, context, slots
+        self.reserved: dict[Sequence, int] = {}
+
+    def __call__(
+        self, running: list[Sequence], waiting: deque[Sequence], memory: Memory, budget: int
     ) -> Plan:
-        let_in = deque()
-        for sequence in list(waiting):
-            reserved.setdefault(sequence, min(len(sequence.token_ids) + guess, context))
-            others = [*running, *let_in]
-            if others and sum(reserved[each] for each in [*others, sequence]) > slots:
-                break
-            let_in.append(waiting.popleft())
-        plan = lesson_5.schedule(running, let_in, memory, budget)
-        waiting.extendleft(reversed(let_in))  # those that it left out, or preempted
-        return plan
+        grow_or_preempt(running, waiting, memory)
+        self.admit(running, waiting, memory, budget)
+        return chunk(running, budget)
 
-    return policy
+    def admit(
+        self, running: list[Sequence], waiting: deque[Sequence], memory: Memory, budget: int
+    ) -> None:
+        """Move sequences from the front of `waiting` to the end of `running`, with their blocks.
+
+        Stop when the running sequences have `budget` pending tokens or more, when the reservation
+        of the one at the front does not fit beside theirs, or when it cannot get its blocks.
+        """
+        while waiting and sum(map(pending, running)) < budget:
+            first = waiting[0]
+            self.reserved.setdefault(first, min(len(first.token_ids) + self.guess, self.context))
+            wanted = sum(self.reserved[sequence] for sequence in [*running, first])
+            if running and wanted > self.slots:
+                return
+            if not memory.grow(first):
+                return
+            running.append(waiting.popleft())
 
 
 # %% [markdown]
-# One number now spans the whole range. The **worst case** guesses the context. A **learned
-# reserve** guesses a length that would have covered nine in ten past answers; it needs only their
-# token counts, never anyone's text. And a guess of 0 is lesson 5.
+# One number, the guess, now spans the whole range of policies. Let this server's context be 32
+# tokens.
 #
-# **Predict.** Which guess finishes in the fewest passes?
+# - The **worst case** guesses the whole context. It is never too low, and it is what lesson 1 did.
+# - A **learned reserve** guesses a length that would have covered nine in ten past answers. It
+#   needs only their token counts, and never anybody's text.
+# - A guess of 0 reserves nothing for the answer, which is lesson 5 again.
+#
+# **Predict.** Which of the three finishes in the fewest passes? Which recomputes the least?
 
 # %%
+CONTEXT = 32
 past_answers = [9, 3, 12, 7, 13, 5, 11, 8, 20, 6]
-learned = sorted(past_answers)[8]
+learned = sorted(past_answers)[8]  # the ninth of ten
 runs = {}
 for name, guess in {"Worst case": CONTEXT, f"Learned: {learned}": learned, "No reserve": 0}.items():
-    pool = lesson_5.new_pool(model, SLOTS // 4, block_size=4)
-    runs[name] = lesson_5.serve(model, jobs, reserving(guess, SLOTS, CONTEXT), 64, *pool)
+    policy = ReservingPolicy(guess, CONTEXT, SLOTS)
+    runs[name] = lesson_5.serve(lesson_5.new_engine(model, policy, 64, SLOTS // 4, 4), jobs)
     report(name, runs[name])
+learn.check_parity(runs[f"Learned: {learned}"], brief=True)
 learn.show(pictures.timelines(runs), "7_reserving")
 
 # %% [markdown]
-# A reserve is memory that stands idle in case it is needed, and so it is users who wait. With
-# blocks, being wrong costs only a preemption, and we can afford not to guess at all.
+# A reserve is memory that stands idle in case it is needed, and the price is that users wait. With
+# no reserve, some tokens are computed twice, but as one chunk, which adds hardly any passes.
 #
-# ## When the guess is too low
-#
-# Servers before paging could not preempt: a wrong guess meant an out-of-memory error in the middle
-# of somebody's answer. `learn.baselines` holds such servers, on Transformers' own cache. This one
-# interleaves users at batch size 1. Where the original would crash, it counts an overflow, and
-# throws one user's cache away.
-#
-# Besides the worst case and the learned reserve, it has a third rule: watch memory as it grows, and
-# admit only while some slots stay free. We keep one context's worth.
-#
-# **Predict.** Yesterday everyone asked for one-word answers, and the server learned from that. What
-# happens today?
-
-# %%
-from minipaged.learn.baselines import FixedReserve, LearnedReserve, WorstCase, interleaved
-
-rules = {
-    "Worst case": WorstCase(CONTEXT),
-    "Keep one context free": FixedReserve(CONTEXT),
-    "Learned": LearnedReserve(past_answers),
-    "Learned from yesterday": LearnedReserve([1, 2] * 20),
-}
-for name, rule in rules.items():
-    run = interleaved(model, jobs, SLOTS, rule)
-    report(name, run)
-    if overflows := sum(len(step.details.get("dropped", ())) for step in run.steps):
-        print(f"{'':<24}Memory overflowed. Caches thrown away: {overflows}.")
-print()
-learn.check_parity(run)
-
-# %% [markdown]
-# The past is only a guide, and an overflow was a crash. That is why a reserve had to be generous.
+# A cache that is one unbroken stretch has no such choice. It cannot grow where it is, so it has to
+# be given its size at the start, and the guess has to be generous. With blocks, a sequence can grow
+# into any free memory, and being wrong costs at worst a preemption. So we can afford not to guess
+# at all.
 #
 # ## Swap
 #
-# A preempted sequence need not lose its keys and values. A GPU's computer, the **host**, usually
-# has memory to spare, so we can **swap** the blocks out to it, and later back in, to whichever
-# blocks are free then. Host memory is bounded too: when it is full, we recompute as before.
+# A preempted sequence need not lose its keys and values. A GPU sits in an ordinary computer, called
+# the **host**, which usually has memory to spare. So we can copy a victim's blocks to the host, and
+# later copy them back. This is called **swapping** out and in, as it is in an operating system.
 #
-# The scheduler calls only `grow` and `free`, so we slip this between it and the memory.
+# The host's memory is a second pool with a second cache, built from lesson 3's classes. (On our CPU
+# both are ordinary memory, but the steps are the same.) A sequence that is swapped out has a second
+# block table, which lists host blocks.
+
+
+# %% tags=["engine"]
+class Host:
+    def __init__(self, model: Decoder, num_blocks: int, block_size: int) -> None:
+        self.pool, self.cache = BlockPool(num_blocks), PagedCache(model, num_blocks, block_size)
+
+
+class Saved(NamedTuple):
+    """What we must remember about a sequence while it is swapped out."""
+
+    num_computed: int
+    host_table: list[int]  # logical block -> block of the host's pool
+
+
+# %% [markdown]
+# ## Part 2: `swap_out`
+#
+# Take a victim with the table `[5, 1, 6]` and 7 computed tokens, in blocks of 4. Only blocks 5 and
+# 1 hold any K/V. Block 6 was allocated for tokens that have not been computed yet, so there is
+# nothing in it to save. We allocate two host blocks, say 0 and 3, and copy block 5 to host block 0
+# and block 1 to host block 3. Then we free the victim's blocks as usual, and return `Saved(7, [0,
+# 3])`.
+#
+# Host memory is limited too. If it has too few free blocks, we save nothing, and the victim will be
+# recomputed as in lesson 5. Its own blocks must be freed in either case, since somebody is waiting
+# for them.
+#
+# <details><summary>Hint 1</summary>
+#
+# The number of blocks to save is `num_computed` divided by the block size, rounded up.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# `host.cache.keys[:, host_block] = cache.keys[:, block]` copies one block's keys, in all layers.
+#
+# </details>
+#
+# <details><summary>Hint 3</summary>
+#
+# `memory.free` empties the table and sets `num_computed` to 0, so take what you need from both
+# before you call it.
+#
+# </details>
+
+
+# %% tags=["part"]
+def swap_out(sequence: Sequence, memory: Memory, cache: PagedCache, host: Host) -> Saved | None:
+    """Copy the blocks that hold its computed tokens to the host, and free all its own blocks.
+
+    If the host has too few free blocks, take none of them and return None.
+
+    >>> memory, cache, host = Memory(4, 4), PagedCache(model, 4, 4), Host(model, 5, 4)
+    >>> sequence = Sequence([0] * 9, num_computed=7)
+    >>> memory.grow(sequence)
+    True
+    >>> saved = swap_out(sequence, memory, cache, host)
+    >>> saved.num_computed, len(saved.host_table), memory.pool.num_free, host.pool.num_free
+    (7, 2, 4, 3)
+    """
+    count = (sequence.num_computed + cache.block_size - 1) // cache.block_size
+    saved = None
+    if count <= host.pool.num_free:
+        saved = Saved(sequence.num_computed, [host.pool.allocate() for _ in range(count)])
+        for block, host_block in zip(sequence.block_table, saved.host_table, strict=False):
+            host.cache.keys[:, host_block] = cache.keys[:, block]
+            host.cache.values[:, host_block] = cache.values[:, block]
+    memory.free(sequence)
+    return saved
+
+
+# %% [markdown]
+# ## Part 3: `swap_in`
+#
+# When the victim is admitted again, it gets whichever blocks are free at that moment, say `[2, 7,
+# 4]`. They need not be the ones that it had. This is the block table at work again: nothing else in
+# the engine knows or cares where a sequence's blocks are.
+#
+# We copy host block 0 to block 2, and host block 3 to block 7. We give the two host blocks back,
+# and set `num_computed` to 7 again. The sequence goes on exactly where it stopped.
+#
+# <details><summary>Hint 1</summary>
+#
+# Begin with `memory.grow(sequence)`. If that fails, the saved blocks must stay where they are, for
+# the next try.
+#
+# </details>
+#
+# <details><summary>Hint 2</summary>
+#
+# The new table may be longer than the host table. `zip` stops at the end of the shorter one.
+#
+# </details>
+
+
+# %% tags=["part"]
+def swap_in(
+    sequence: Sequence, saved: Saved, memory: Memory, cache: PagedCache, host: Host
+) -> bool:
+    """Get blocks for all its known tokens, restore what was saved, and free the host's blocks.
+
+    Like `grow`, it returns True, or changes nothing and returns False.
+
+    >>> memory, cache, host = Memory(4, 4), PagedCache(model, 4, 4), Host(model, 5, 4)
+    >>> sequence, saved = Sequence([0] * 9), Saved(7, [host.pool.allocate(), host.pool.allocate()])
+    >>> swap_in(sequence, saved, memory, cache, host)
+    True
+    >>> sequence.num_computed, len(sequence.block_table), host.pool.num_free
+    (7, 3, 5)
+    """
+    if not memory.grow(sequence):
+        return False
+    for block, host_block in zip(sequence.block_table, saved.host_table, strict=False):
+        cache.keys[:, block] = host.cache.keys[:, host_block]
+        cache.values[:, block] = host.cache.values[:, host_block]
+        host.pool.free(host_block)
+    sequence.num_computed = saved.num_computed
+    return True
+
+
+# %% [markdown]
+# The scheduler does not have to learn about swapping. It only ever calls `grow` and `free`. So we
+# hand it an object whose `free` swaps out, and whose `grow` swaps back in. The engine itself still
+# frees *finished* sequences directly, as nobody needs their K/V again.
+
+
+# %% tags=["engine"]
+class SwappingPolicy:
+    """Lesson 5's scheduler, with this object standing between it and the memory."""
+
+    def __init__(self, memory: Memory, cache: PagedCache, host: Host) -> None:
+        self.memory, self.cache, self.host = memory, cache, host
+        self.saved: dict[Sequence, Saved] = {}
+
+    def __call__(
+        self, running: list[Sequence], waiting: deque[Sequence], _: Memory, budget: int
+    ) -> Plan:
+        return schedule(running, waiting, self, budget)
+
+    def free(self, sequence: Sequence) -> None:
+        if saved := swap_out(sequence, self.memory, self.cache, self.host):
+            self.saved[sequence] = saved
+
+    def grow(self, sequence: Sequence) -> bool:
+        if sequence not in self.saved:
+            return self.memory.grow(sequence)
+        is_back = swap_in(sequence, self.saved[sequence], self.memory, self.cache, self.host)
+        if is_back:
+            del self.saved[sequence]
+        return is_back
 
 
 # %% tags=["build"]
-class Swapping:
-    def __init__(self, memory: Memory, cache: PagedCache, host_blocks: int) -> None:
-        self.memory, self.cache, self.host_blocks = memory, cache, host_blocks
-        self.saved = {}
-
-    def free(self, sequence: Sequence) -> None:
-        table = sequence.block_table
-        if len(table) <= self.host_blocks:
-            self.host_blocks -= len(table)
-            keys, values = self.cache.keys[:, table].cpu(), self.cache.values[:, table].cpu()
-            self.saved[sequence] = sequence.num_computed, len(table), keys, values
-        self.memory.free(sequence)
-
-    def grow(self, sequence: Sequence) -> bool:
-        if not self.memory.grow(sequence):
-            return False
-        if sequence in self.saved:
-            sequence.num_computed, count, keys, values = self.saved.pop(sequence)
-            table = sequence.block_table[:count]
-            self.cache.keys[:, table], self.cache.values[:, table] = keys, values
-            self.host_blocks += count
-        return True
-
-
 def generate(
     model: Decoder,
     jobs: list[Job],
-    guess: int = 0,
-    host_blocks: int = 0,
+    host_blocks: int = 12,
     num_blocks: int = 12,
     block_size: int = 4,
 ) -> Run:
-    memory, cache = lesson_5.new_pool(model, num_blocks, block_size)
-    swapping = Swapping(memory, cache, host_blocks)
-    choose = reserving(guess, num_blocks * block_size, model.context)
-
-    def policy(running: list[Sequence], waiting: deque[Sequence], _: Memory, budget: int) -> Plan:
-        return choose(running, waiting, swapping, budget)
-
-    return lesson_5.serve(model, jobs, policy, 64, memory, cache)
+    memory, cache = Memory(num_blocks, block_size), PagedCache(model, num_blocks, block_size)
+    policy = SwappingPolicy(memory, cache, Host(model, host_blocks, block_size))
+    return lesson_5.serve(lesson_5.Engine(model, cache, memory, policy, 64), jobs)
 
 
 # %%
-swapped = generate(model, jobs, host_blocks=12)
-learn.check_parity(swapped)
-print()
+swapped = generate(model, jobs)
+learn.check_parity(swapped, brief=True)
 report("Recompute", runs["No reserve"])
 report("Swap", swapped)
 
 # %% [markdown]
+# There are just as many preemptions, and no token is computed twice.
+#
 # ## In the real engine
 #
-# First your reserving policy, in place of the engine's scheduler. Then the engine's own swap, with
-# three of the users: step to where the pool is full, and follow the blocks out and back.
+# First we put the reserving policy in place of the engine's scheduler. Then we record the engine's
+# own swap, with three of the users. The still picture shows the step of the first preemption, with
+# the victim's blocks in host memory. In the player, follow them out and back.
 
 # %%
 from minipaged.trace import record
 
 sizes = {"block_size": 4, "max_model_len": CONTEXT}
-llm = learn.engine_with(model, policy=reserving(learned, SLOTS, CONTEXT), num_blocks=12, **sizes)
-assert learn.run_engine(llm, model, jobs).outputs == swapped.outputs
-print(f"The same tokens. The engine called your policy {llm.calls['policy']} times.\n")
+policy = ReservingPolicy(learned, CONTEXT, SLOTS)
+llm = learn.engine_with(model, policy=policy, num_blocks=12, **sizes)
+learn.check_parity(learn.run_engine(llm, model, jobs), brief=True)
+print(
+    f"The engine called the policy {llm.calls['policy']} times. {course.credit('ReservingPolicy')}\n"
+)
 
 swap = {"preemption_mode": "swap", "enable_prefix_caching": False}
 llm = learn.engine_with(model, **swap, num_blocks=8, **sizes)
 with record(llm) as trace:
-    learn.check_parity(learn.run_engine(llm, model, jobs[::2]))
-print(f"\nSwaps: {llm.engine.stats().swaps}.")
+    learn.check_parity(learn.run_engine(llm, model, jobs[::2]), brief=True)
+print(f"Swaps: {llm.engine.stats().swaps}.")
 learn.show(trace, "7_swap")
 
 # %% [markdown]
-# The engine's version adds two things: a sequence may be forked while it is swapped out, and blocks
-# that the prefix cache still has need not come back. The paper's vLLM had both ways to preempt.
-# Today's only recomputes, in `vllm/v1/core/sched/scheduler.py`; we will see why that is enough.
+# Here are the engine's `swap_out` and `swap_in`. As in lesson 6, they copy nothing themselves, and
+# only note each copy down as a `Move`. `hits` are the blocks that the prefix cache still has, which
+# need not come back from the host. (`-(-a // b)` is a short way to divide and round up.)
 
 # %%
-learn.show_source("minipaged.memory.swap:SwappingBlockManager")
+learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict", stop="def fork")
 
 # %% [markdown]
 # ## The paper's experiment, simulated
 #
-# The paper serves OPT-13B on an A100, with 15,700 slots and a context of 2,048. We have no A100,
-# but the scheduler and the block manager need no model. `learn.simulator` drives the engine's own
-# with made-up requests. **Everything from here to the exercises is simulated**, but for one curve.
+# The paper serves a model of 13 billion weights, OPT-13B, on an A100 GPU with 40 GB. What the
+# weights leave of its memory makes 15,700 slots, and the context is 2,048. We have no A100, but a
+# scheduler needs no model to make its decisions. So `learn.simulator` drives the real engine's
+# scheduler with made-up requests, and calculates how long each pass would take. **Everything from
+# here to the bug hunt is simulated**, except for one curve that says otherwise.
 #
-# - Requests arrive at random. Their lengths are log-normal, with the means of the paper's ShareGPT
-#   data: 161 tokens in, 338 out. The paper gives no spread; we take a sigma of 1.1.
-# - A step's time is that of reading the weights and K/V, plus its arithmetic, at 70% of the A100's
-#   data sheet (`simulator.CostModel`).
-# - Three baselines reserve one unbroken stretch for each request. Their guess is the whole context,
-#   or the true length rounded up to a power of two, or the true length itself, which no real server
-#   knows. Stretches come from a **buddy allocator**, which deals only in powers of two: a request
-#   for 600 slots takes a piece of 1,024.
+# - Requests arrive at random moments. Their lengths have the means of the paper's ShareGPT data,
+#   161 tokens in and 338 out. Most are shorter than that, and a few are much longer (a log-normal
+#   distribution, with a sigma of 1.1, which is our own choice).
+# - A pass's time is lesson 1's sum: reading the weights and the K/V, plus the arithmetic, at 70% of
+#   the A100's rated speeds.
+# - The paper compares paging with three servers that reserve one unbroken stretch for each request.
+#   The first reserves the whole context. The second reserves the answer's true length, rounded up
+#   to a power of two. The third reserves exactly the true length. No real server knows that, so the
+#   third shows the most that better guessing could achieve.
+# - The stretches come from a **buddy allocator**, a common kind that deals only in powers of two. A
+#   request for 600 slots gets a piece of 1,024.
 #
-# A slot that holds no token is *reserved for later* (its token will come), or *internal* waste
-# (its token never will), or *external* waste (the allocator's rounding, and holes). We send more
-# than any system can serve, and look at memory while requests are waiting.
+# A slot that holds no token is then one of three things. It is *reserved for later* if its token
+# will come. It is *internal* waste if it was reserved for a token that never comes. And it is
+# *external* waste if it is lost to the allocator's rounding, or lies in a hole. We send more
+# requests than any of the servers can handle, and look at their memory.
 #
-# **Predict.** The third baseline knows the future. How much of its memory holds tokens?
+# **Predict.** The third server knows the future. How much of its memory holds tokens?
 
 # %%
 from minipaged.learn.simulator import SYSTEMS, draw_arrivals, simulate
@@ -255,49 +442,63 @@ for system, (shares, batch) in PAPER.items():
 learn.show(pictures.memory_shares("Where KV memory goes", bars), "7_waste")
 
 # %% [markdown]
-# The order is the paper's. Even knowing the future fills under half of the memory, since a request
-# holds its final size from its first token, rounded up.
+# With this allocator, even knowing the future fills less than half of the memory. A request holds
+# its final size from its very first token, and that size is rounded up. Paging fills nearly all of
+# it, and so fits about twice as many requests in a batch. That is the paper's result.
 #
-# Our baselines do a few points better than the paper's, although their batches are no larger. The
-# first row shows why. Both sides run exactly seven requests there, so only the lengths can differ:
+# Our three reserving servers do a few points better than the paper's, probably because our made-up
+# lengths have more very long requests than its real ones. We could tune the lengths until the rows
+# agree, but then their agreement would show nothing.
+#
+# ## The knee of the latency curve
+#
+# What is a larger batch worth to users? The paper's measure is **normalised latency**: a request's
+# whole time in the server, waiting included, divided by the length of its answer.
+#
+# Every server has a **capacity**, which is the most requests that it can finish in a second. We
+# have just measured it, by overloading each of them.
+#
+# **Predict.** Sketch the latency as the rate of arrivals rises from far below the capacity to above
+# it. Is it a straight line?
 
 # %%
-ours, papers = results["reserve max"].memory["tokens"], PAPER["reserve max"][0][0]
-each = [share / 100 * 15_700 / 7 for share in (ours, papers)]
-print(f"A running request holds {each[0]:.0f} tokens here, and {each[1]:.0f} in the paper.")
+capacity = {system: result.requests_per_second for system, result in results.items()}
+latency, knees = {}, []
+for system in SYSTEMS:
+    rates = [share * capacity[system] for share in (0.4, 0.85, 1.0, 1.15, 1.5)]
+    latency[system] = {
+        rate: simulate(draw_arrivals("ShareGPT", 1000, rate), system).seconds_per_token
+        for rate in rates
+    }
+    knees.append((capacity[system], latency[system][capacity[system]]))
+    print(f"{system:<22}capacity {capacity[system]:.2f} requests a second")
+labels = (
+    "Simulated latency against load, 1,000 requests a point",
+    "requests arriving a second",
+    "seconds a token",
+)
+learn.show(
+    pictures.curves(*labels, latency, top=1.0, marks={"at its capacity": knees}), "7_latency"
+)
+print(
+    f"Paging serves {capacity['paged'] / capacity['reserve exact']:.1f} times as many as knowing the future does."
+)
 
 # %% [markdown]
-# The means are equal, so the likely cause is the spread: long requests stay longest, and a
-# log-normal has a long tail. That one ratio, about 1.2, accounts for most of the gap in all three
-# rows, the widest included. The tail lowers our external waste too, as a request that reaches the
-# context is a power of two already. We could tune sigma until the rows agree, but then the
-# agreement would show nothing.
+# Each curve is almost flat, and then turns sharply upwards. The bend is called the **knee**. Below
+# it, a request hardly waits, and its latency is just the time of a pass. Near the capacity, a
+# chance burst of arrivals leaves a queue that takes long to clear. Above it, the queue grows for as
+# long as the run lasts, so those points have no true value: with more requests they would be higher
+# still.
 #
-# ## What the memory buys
+# So paging does not make a lightly loaded server any quicker. It moves the knee to the right, and
+# the same GPU can take that many more users.
 #
-# More users in a batch means more tokens for each reading of the weights. The paper's measure is
-# **normalised latency**: a request's whole time, waiting included, divided by its answer's length.
-# It stays flat until requests come faster than they leave. Each point here is only 160 requests; in
-# a longer run, the queue and the curve would climb further.
-
-# %%
-rates = (0.4, 0.8, 1.2, 2, 3, 5)
-loads = {rate: draw_arrivals("ShareGPT", 160, rate) for rate in rates}
-latency = {
-    system: {rate: simulate(load, system).seconds_per_token for rate, load in loads.items()}
-    for system in SYSTEMS
-}
-labels = "Simulated latency against load", "requests a second", "seconds a token"
-learn.show(pictures.curves(*labels, latency, top=0.5), "7_latency")
-gain = results["paged"].requests_per_second / results["reserve exact"].requests_per_second
-print(f"Simulated: paging serves {gain:.1f} times as many requests as knowing the future does.")
-
-# %% [markdown]
 # ## The size of a block
 #
-# Small blocks waste less. Large ones are faster to swap, as each is one transfer, and faster to
-# read. The simulator's clock knows nothing of the reading, so we time that for real, with the
-# engine's CPU kernel on this machine.
+# Small blocks waste less memory. Large blocks are quicker to read, and quicker to swap, since each
+# block is one transfer with a fixed cost. The simulator's clock knows nothing about the reading, so
+# we time that for real, with the engine's CPU kernel on this machine.
 
 # %%
 import timeit
@@ -315,8 +516,10 @@ short, long = draw_arrivals("Alpaca", 1000, rate=1000), draw_arrivals("ShareGPT"
 cpu = CpuBackend()
 for size in (1, 2, 4, 8, 16, 32, 64, 128, 256):
     recompute, swap = (simulate(long, block_size=size, swap=mode) for mode in (False, True))
-    used["ShareGPT, simulated"][size] = recompute.memory["tokens"]
-    used["Alpaca, simulated"][size] = simulate(short, block_size=size).memory["tokens"]
+    used["long requests (ShareGPT), simulated"][size] = recompute.memory["tokens"]
+    used["short requests (Alpaca), simulated"][size] = simulate(short, block_size=size).memory[
+        "tokens"
+    ]
     slowness["recompute"][size] = recompute.seconds_per_token
     slowness["swap"][size] = swap.seconds_per_token
 
@@ -336,13 +539,43 @@ labels = "Simulated latency under overload", "block size", "seconds a token"
 learn.show(pictures.curves(*labels, slowness, log_x=True), "7_swap_or_recompute")
 
 # %% [markdown]
-# The paper found 16 to 128 best on ShareGPT, and 16 to 32 on Alpaca, whose short requests leave
-# large blocks mostly empty. Hence the usual 16. It also found swap and recompute comparable from 16
-# to 64. Recomputing is one long prefill, which is quick for each token, and needs no second pool.
+# In the first picture, all three lines are high at around 16, which is why the paper and minipaged
+# use that size. The paper found 16 to 128 best for ShareGPT, and 16 to 32 for Alpaca, whose short
+# requests leave large blocks mostly empty.
 #
-# ## Exercises
+# In the second, swapping is slow with tiny blocks, and otherwise about the same as recomputing.
+# (Both lines rise on the right, because large blocks waste memory, and fewer requests fit.) That
+# recomputing does so well may be a surprise, since it sounds so wasteful. But it is one prefill,
+# which does many tokens for each reading of the weights, while a swap has to send every byte over
+# the slow link to the host and back. Recomputing also needs no second pool, so it is the default
+# here, and today's vLLM preempts in no other way.
 #
-# Replace the `raise` with your answer. Solutions are in `lessons/solutions/`.
+# ## Bug hunt
+#
+# This swap was written for a GPU, where it works. The same code is then run on a CPU, and answers
+# go wrong after every preemption. What is wrong?
+
+# %%
+pool_keys = torch.tensor([[1.0, 1.0], [2.0, 2.0]])  # two blocks, of which the victim holds block 0
+
+saved_keys = pool_keys[0].to("cpu")  # swap out
+pool_keys[0] = 9.0  # block 0 is freed, and another user writes to it
+pool_keys[1] = saved_keys  # swap in, to block 1
+print(f"The victim stored [1.0, 1.0], and got back {pool_keys[1].tolist()}.")
+
+# %% [markdown]
+# <details><summary>Answer</summary>
+#
+# `pool_keys[0]` is a view of the pool, and `.to("cpu")` copies only if the tensor is somewhere
+# else. On a CPU nothing was copied, so the "saved" keys changed when the next user wrote to the
+# block. GPUs have a fault of the same kind: a copy to the host can run in the background, and the
+# block must not be reused until that copy has finished.
+#
+# </details>
+#
+# ## Exercise
+#
+# To get the solutions, run `minipaged lessons DIR --solutions`.
 
 
 # %% tags=["exercise"]
@@ -353,25 +586,62 @@ def learned_guess(past: list[int], percent: int) -> int:
 
 learn.check(learned_guess)
 
-
-# %% tags=["exercise"]
-def buddy_waste(prompt: int, answer: int, guess: int, context: int) -> tuple[int, int]:
-    """One request's internal and external waste, in slots, under the paper's baselines.
-
-    It reserves its prompt plus `guess`, within the context, and will use prompt plus `answer`.
-    """
-    raise NotImplementedError
-
-
-learn.check(buddy_waste)
-
 # %% [markdown]
+# ## In vLLM
+#
+# | Here | In vLLM 0.35 | Where |
+# |---|---|---|
+# | preempting, by recomputing | `Scheduler._preempt_request` | `vllm/v1/core/sched/scheduler.py` |
+# | the size of the pool | set by `gpu_memory_utilization` | `vllm/config/cache.py` |
+# | `Host` | KV offloading, which extends the prefix cache into host memory | `vllm/v1/kv_offload/` |
+#
+# ## Questions
+#
+# **1.** The paper's server that knows every answer's length in advance still fills under half of
+# its memory with tokens. Where does the rest go, and why does paging not lose it?
+#
+# <details><summary>Answer</summary>
+#
+# A request holds its final size from the start, so on average much of its stretch is waiting for
+# tokens that have not been written yet. The allocator also rounds the stretch up, and leaves holes.
+# Paging gives out memory only when a token needs it, and in equal blocks, which need no rounding
+# beyond the last block and leave no holes.
+#
+# </details>
+#
+# **2.** A server's capacity is 2 requests a second. A test of 20 requests, sent at 3 a second,
+# shows a good latency. Can it serve 3 a second?
+#
+# <details><summary>Answer</summary>
+#
+# No. Its queue grows by one request every second, but the test ended after 7 seconds, before the
+# queue was long. Over an hour the wait would grow to half an hour. A load test has to run long
+# enough to show whether the queue settles.
+#
+# </details>
+#
+# **3.** A victim has 1,000 tokens, at 800 KB each. The link to the host carries 25 GB a second.
+# Prefill runs at 8,000 tokens a second. How long does it take to swap it out and in, and how long
+# to recompute it?
+#
+# <details><summary>Answer</summary>
+#
+# 800 MB takes 32 ms each way, so 64 ms, plus a fixed cost for each block. Recomputing takes 125 ms.
+# The two are close enough that simplicity can decide.
+#
+# </details>
+#
 # ## What is still wasted
 
 # %%
-for rate in (1, 3, 6):
-    print(f"Offered {rate} a second. {simulate(draw_arrivals('ShareGPT', 300, rate))}")
+for count in (250, 500, 1000):
+    result = simulate(draw_arrivals("ShareGPT", count, rate=2 * capacity["paged"]))
+    print(
+        f"{count:>4} requests at twice the capacity: {1000 * result.seconds_per_token:.0f} ms a token"
+    )
 
 # %% [markdown]
-# Past its limit, even a paged server only grows its queue, and everyone's time is wasted. A real
-# one must say no, and a real service needs more than one. That is lesson 8.
+# Past its knee, even a paged server only grows its queue, and everybody's time is wasted. A real
+# one must be able to say no, and a real service needs more than one. That is lesson 8.
+#
+# In the workbook, `my_engine` can now swap: add `--swap-blocks 64` to its command.

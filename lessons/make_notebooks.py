@@ -8,7 +8,7 @@ import jupytext
 import nbformat
 from nbclient import NotebookClient
 
-KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+from minipaged.learn.workbook.edition import KERNEL
 
 
 def execute(notebook: Any, folder: Path) -> None:

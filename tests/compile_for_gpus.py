@@ -87,13 +87,12 @@ def describe(compiled, capability, dtype, constants):
 
 
 def compile_lesson_4():
-    learn.triton_device = lambda: "cpu"
-    lesson = learn.lesson(4)
+    lesson = learn.Course().lesson(4, triton=True)
     lesson.attention_kernel = CompileOnly(lesson.attention_kernel)
     q, pool = torch.empty(3, 12, 64), torch.empty(8, 4, 12, 64)
-    table, positions = torch.zeros(3, 2, dtype=torch.int64), torch.arange(3)
-    lesson.triton_attention(q, pool, pool, table, positions, 0.1, 1024)
-    CompileOnly(lesson.gather_kernel)[(3,)](q, pool, positions, SIZE=3, TILE=4)
+    batch = lesson.flatten([(lesson.Sequence([1, 2, 3], 0, [5, 6]), 3)], 4)
+    lesson.triton_attention(q, pool, pool, batch, 0.1)
+    CompileOnly(lesson.gather_kernel)[(3,)](q, pool, batch.slots, SIZE=3, TILE=4)
 
 
 def main():

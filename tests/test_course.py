@@ -1,100 +1,81 @@
-"""Whole lessons, as scripts and as notebooks. `make test-slow` runs those marked `slow`."""
+"""The worked edition's whole lessons. `make test-slow` runs those marked `slow`."""
 
 import json
 import re
-import runpy
 
 import pytest
 
-from harness import run_python
+from lesson_runs import printed, run_notebook, run_script
+from minipaged import learn
 from minipaged.config import DEFAULT_MODEL
-from minipaged.learn import style
-from minipaged.learn.course import LESSONS, lesson_path
+from minipaged.learn import syllabus
+from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.specifications import EXERCISES
 
 jupytext = pytest.importorskip("jupytext")
 
-each_lesson = pytest.mark.parametrize(
-    "source", [*map(lesson_path, range(1, 9))], ids=lambda p: p.stem
-)
+each_lesson = pytest.mark.parametrize("lesson", SOURCES)
 
 
-def printed(notebook):
-    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
-    return "".join("".join(output.get("text", "")) for output in outputs)
-
-
-def assert_ran_well(text):
-    assert "same as Hugging Face" in text
-    assert text.count("not attempted") == 2
+def assert_ran_well(lesson, text):
+    assert re.search(r"same as Hugging Face", text)
+    assert text.count("not attempted") == len(syllabus.exercises(lesson))
+    assert "Yours" not in text and "Warning" not in text
 
 
 @each_lesson
-def test_the_notebook_is_its_source_with_outputs(source):
-    path = source.with_suffix(".ipynb")
+def test_the_notebook_is_its_source_with_outputs(lesson):
+    path = SOURCES[lesson].with_suffix(".ipynb")
     notebook = json.loads(path.read_bytes())
-    cells = [(cell["cell_type"], "".join(cell["source"])) for cell in notebook["cells"]]
-    expected = [(cell.cell_type, cell.source) for cell in jupytext.read(source).cells]
-    assert cells == expected, "Run `make notebooks`."
+    cells = [(cell["cell_type"] == "code", "".join(cell["source"])) for cell in notebook["cells"]]
+    assert cells == [(c.is_code, c.source) for c in syllabus.cells(lesson)], "Run `make notebooks`."
     assert path.stat().st_size < 1e6
-    assert_ran_well(printed(notebook))
+    assert_ran_well(lesson, printed(notebook))
 
 
 @each_lesson
-def test_the_notebook_shows_todays_engine(source, capsys):
-    from minipaged.learn import show_source
-
-    notebook = json.loads(source.with_suffix(".ipynb").read_bytes())
-    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
-    shown = [
-        "".join(o["data"]["text/markdown"]) for o in outputs if "text/markdown" in o.get("data", {})
-    ]
-    targets = re.findall(r'show_source\("(.*)"\)', source.read_text("utf-8"))
-    for target, text in zip(targets, shown, strict=True):
-        show_source(target)
-        assert capsys.readouterr().out.strip() in text, "Run `make notebooks`."
+def test_the_notebook_shows_todays_engine_in_short_excerpts(lesson, capsys):
+    notebook = json.loads(SOURCES[lesson].with_suffix(".ipynb").read_bytes())
+    for cell in (cell for cell in notebook["cells"] if "show_source(" in "".join(cell["source"])):
+        exec("".join(cell["source"]), {"learn": learn})
+        excerpts = re.split(r"\n(?=# minipaged)", capsys.readouterr().out)
+        for excerpt, output in zip(excerpts, cell["outputs"], strict=True):
+            assert excerpt.strip() in "".join(output["data"]["text/markdown"]), (
+                "Run `make notebooks`."
+            )
+            assert 2 < len(excerpt.strip().splitlines()) <= 27
 
 
-@pytest.mark.filterwarnings("error:Glyph")
-def test_without_a_japanese_font_a_token_is_its_code(monkeypatch, tmp_path):
-    monkeypatch.setattr(style, "JAPANESE_FONTS", [])
-    monkeypatch.setattr(style, "_fonts", style._fonts.__wrapped__)
-    figure, (axes,) = style.figure(1)
-    for label in ("夏", "$a^$"):
-        style.token(axes, 0.5, 0.5, label, 10)
-    figure.savefig(tmp_path / "tokens.png")
-    assert [text.get_text() for text in axes.texts] == ["590F", "$a^$"]
-
-
-def run_script(source, folder, *arguments, first="", **environment):
-    script = f"import os, runpy, sys; {first}os.chdir({str(folder)!r}); sys.argv[0] = 'lesson'\n"
-    script += f"runpy.run_path({str(source)!r}, run_name='__main__')"
-    run = run_python("-c", script, *arguments, TRITON_INTERPRET="0", **environment)
-    assert run.returncode == 0, run.stderr[-3000:]
-    assert "Warning" not in run.stderr
-    assert_ran_well(run.stdout)
-    return run.stdout
+@each_lesson
+def test_a_lesson_has_the_courses_form(lesson):
+    cells, text = syllabus.cells(lesson), SOURCES[lesson].read_text("utf-8")
+    assert all(f"\n# ## {heading}\n" in text for heading in ("Bug hunt", "In vLLM", "Questions"))
+    assert text.count("<summary>Answer<") == 1 + 3 and "**Predict.**" in text
+    assert all(EXERCISES[name].lesson == lesson for name in syllabus.exercises(lesson))
+    assert 2 <= len(syllabus.parts(lesson)) <= 4
+    for number, name in enumerate(syllabus.parts(lesson), start=1):
+        before = cells[: cells.index(syllabus.parts(lesson)[name].cell)]
+        _, section = "\n".join(cell.source for cell in before).split(f"## Part {number}: `{name}`")
+        assert 2 <= section.count("<summary>Hint") <= 3
 
 
 @pytest.mark.slow
 @each_lesson
-def test_as_a_script_with_a_llama_on_an_ascii_console(source, tmp_path):
-    text = run_script(source, tmp_path, "--model", DEFAULT_MODEL, PYTHONIOENCODING="ascii")
+def test_as_a_script_with_a_llama_on_an_ascii_console(lesson, tmp_path):
+    text = run_script(SOURCES[lesson], tmp_path, "--model", DEFAULT_MODEL, PYTHONIOENCODING="ascii")
+    assert_ran_well(lesson, text)
     saved = re.findall(r"\[saved (.*)\]", text)
     assert saved and all((tmp_path / path).stat().st_size for path in saved)
 
 
 @pytest.mark.slow
 @each_lesson
-def test_as_a_notebook_copied_alone(source, tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    notebook = jupytext.read(source.with_suffix(".ipynb"))
-    runpy.run_path(str(LESSONS / "make_notebooks.py"))["execute"](notebook, tmp_path)
-    assert_ran_well(printed(notebook))
-    assert "Warning" not in printed(notebook)
+def test_as_a_notebook_copied_alone(lesson, tmp_path):
+    assert_ran_well(lesson, run_notebook(SOURCES[lesson].with_suffix(".ipynb"), tmp_path))
 
 
 @pytest.mark.slow
 def test_lesson_4_without_triton(tmp_path):
-    text = run_script(lesson_path(4), tmp_path, first="sys.modules['triton'] = None; ")
-    assert text.count("Skipped, as Triton is not available") == 3
-    assert "twin_attention equals" in text and "def attend(" in text
+    text = run_script(SOURCES[4], tmp_path, first="sys.modules['triton'] = None; ")
+    assert_ran_well(4, text)
+    assert text.count("Skipped, as Triton is not available") == 2 and "# 3. Walk" in text

@@ -1,3 +1,7 @@
+"""The short exercises, and grading them in single notebooks, the first release's included."""
+
+import ast
+import functools
 import json
 import math
 import runpy
@@ -6,11 +10,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from harness import ROOT
 from minipaged.cli import app
-from minipaged.learn import grading
-from minipaged.learn.course import LESSONS, lesson_path
 from minipaged.learn.exercises import grade
+from minipaged.learn.lesson_files import LESSONS, lesson_path
 from minipaged.learn.specifications import EXERCISES
+from minipaged.learn.workbook.progress import grade_file
+from mutation import mutants
 
 
 def solution_path(name):
@@ -38,6 +44,10 @@ def blend(a, out_a, b, out_b):
 
 def alike(a, b):
     return next((i for i, token in enumerate(a) if b[i : i + 1] != [token]), len(a))
+
+
+def is_last(mask):
+    return torch.arange(mask.shape[1]) == mask.shape[1] - 1
 
 
 def piece(slots):
@@ -89,17 +99,95 @@ WRONG = [
         lambda p, a, g, c: (piece(r := min(p + g, c)) - p - a, piece(r) - r),
         "rounding",
     ),
-    ("replicas_needed", lambda u, s, total, fit: math.ceil(u * s / total), "Memory"),
-    ("replicas_needed", lambda u, s, total, fit: max(u * s // total, u // fit), "round up"),
+    ("replicas_needed", lambda u, s, total, fit: math.ceil(u / (total // s)), "Memory"),
+    ("replicas_needed", lambda u, s, total, fit: max(u // (total // s), u // fit), "round up"),
+    ("replicas_needed", lambda u, s, total, fit: math.ceil(max(u * s / total, u / fit)), "split"),
     ("heads_per_rank", lambda h, kv, n: [h // n + (r < h % n) for r in range(n)], "together"),
     ("heads_per_rank", lambda h, kv, n: n * [h // kv * (kv // n)], "left over"),
+    ("tokens_fed", lambda p, n, c: p + n - 1 if c else sum(range(p + 1, p + n + 1)), "alone"),
+    ("worst_case_users", lambda m, w, c, a, h, d, b: (m - w) // (2 * c * a * h * d), "bytes"),
+    ("pad_cells", lambda p, a: sum(max(a) - each for each in a), "prompts are padded"),
+    ("last_logits", lambda x, mask: x[:, int(mask.any(0).sum()) - 1], "own length"),
+    ("slot_mapping", lambda t, a, b, n: [p % n + t[p // n] for p in range(a, b)], "times"),
+    ("slot_mapping", lambda t, a, b, n: [t[p // 4] * 4 + p % 4 for p in range(a, b)], "block_size"),
+    ("blocks_to_add", lambda held, known, n: math.ceil(known / n) - held, "not fewer"),
+    ("merge_halves", lambda a, ta, oa, b, tb, ob: blend(ta, oa, tb * (b - a).exp(), ob), "larger"),
+    ("blocks_in_window", lambda t, p, n, w: t[: p // n + 1], "before the window"),
+    ("split_budget", lambda needs, b: [*filter(None, RIGHT["split_budget"](needs, b))], "get 0"),
+    ("count_victims", lambda held, free, needed: evict(held[::-1], free - 1, needed), "Exactly"),
+    ("blocks_held", lambda p, answers, n: p // n + sum(-(-a // n) for a in answers), "also hold"),
+    ("cached_tokens", lambda p, e, n: alike(p[:-1], e[:-1]) // n * n, "should be"),
+    ("learned_guess", lambda past, pc: sorted(past)[math.ceil(len(past) * pc / 100)], "n - 1"),
+    (
+        "buddy_waste",
+        lambda p, a, g, c: ((r := min(p + g, c)) - p - a, 2 ** r.bit_length() - r),
+        "already a power",
+    ),
+    ("heads_per_rank", lambda h, kv, n: [len(range(r, kv, n)) for r in range(n)], "query heads"),
 ]
+
+RIGHT = {  # in another style than the solutions'
+    "tokens_fed": lambda p, n, c: sum(1 if c and i else p + i for i in range(n)),
+    "worst_case_users": lambda m, w, *rest: math.floor((m - w) / (2 * math.prod(rest))),
+    "pad_cells": lambda p, a: sum(max(p) + max(a) - x - y for x, y in zip(p, a, strict=True)),
+    "last_logits": lambda x, mask: (x * (mask - mask.roll(-1, 1) * ~is_last(mask))[..., None]).sum(
+        1
+    ),
+    "slot_mapping": lambda t, a, b, n: (torch.tensor(t)[:, None] * n + torch.arange(n)).flatten()[
+        a:b
+    ],
+    "blocks_to_add": lambda held, known, n: float(max(math.ceil(known / n), held) - held),
+    "merge_halves": lambda a, ta, oa, b, tb, ob: oa.lerp(ob, (b - a + (tb / ta).log()).sigmoid()),
+    "blocks_in_window": lambda t, p, n, w: [
+        b for i, b in enumerate(t) if p - w + 1 - n < i * n <= p
+    ],
+    "split_budget": lambda needs, b: [
+        max(0, min(n, b - sum(needs[:i]))) for i, n in enumerate(needs)
+    ],
+    "count_victims": lambda held, free, needed: evict(held[::-1], free, needed),
+    "blocks_held": lambda p, answers, n: (
+        p // n + sum(math.ceil((p + a) / n) - p // n for a in answers)
+    ),
+    "cached_tokens": lambda p, e, n: alike(p[:-1], e) // n * n,
+    "learned_guess": lambda past, pc: next(
+        n for i, n in enumerate(sorted(past), 1) if 100 * i >= pc * len(past)
+    ),
+    "buddy_waste": lambda p, a, g, c: [(r := min(p + g, c)) - p - a, piece(r) - r],
+    "replicas_needed": lambda u, s, total, fit: max(-(-u // (total // s)), -(-u // fit)),
+    "heads_per_rank": lambda h, kv, n: [x.numel() for x in torch.ones(kv, h // kv).tensor_split(n)],
+}
+# Mutants that are right too, by a piece of their changed line.
+EQUIVALENT = {}
 
 
 @pytest.mark.parametrize("name", EXERCISES)
-def test_the_solution_passes(name):
+def test_a_right_answer_passes_in_either_style(name):
     assert grade(name, runpy.run_path(str(solution_path(name)))[name]) == ("passed", "")
-    assert sum(wrong[0] == name for wrong in WRONG) >= 2
+    assert grade(name, RIGHT[name]) == ("passed", "")
+    assert sum(wrong[0] == name for wrong in WRONG) >= 3
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_no_wrong_mutant_survives(name):
+    text = solution_path(name).read_text()
+    (solution,) = (node for node in ast.parse(text).body if getattr(node, "name", "") == name)
+    changes, equivalent, survivors = mutants(ast.unparse(solution)), EQUIVALENT.get(name, []), []
+    for change, source in changes.items():
+        scope = {"torch": torch, "Tensor": torch.Tensor}
+        exec(source, scope)
+        survivors += [change] * (grade(name, scope[name]).status == "passed")
+    assert len(changes) > len(survivors)
+    assert [each for each in survivors if not any(text in each for text in equivalent)] == []
+    assert all(any(text in each for each in survivors) for text in equivalent)
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_calling_the_reference_is_not_a_pass(name):
+    specification = EXERCISES[name].specification
+    solution = runpy.run_path(str(solution_path(name)))[name]
+    direct = [specification, functools.partial(specification)]
+    for answer in [*direct, lambda *case: specification(*case), lambda *case: solution(*case)]:
+        assert "Write it yourself" in grade(name, answer).hint
 
 
 @pytest.mark.parametrize(("name", "answer", "hint"), WRONG, ids=[f"{w[0]}-{w[2]}" for w in WRONG])
@@ -108,15 +196,31 @@ def test_a_typical_mistake_gets_its_hint(name, answer, hint):
     assert verdict.status == "failed" and hint in verdict.hint
 
 
-@pytest.mark.parametrize("answer", [lambda *_: None, lambda *_: "7", lambda *_: 1 / 0, lambda: 0])
+def for_ever(*_):
+    while True:
+        try:
+            int("x")
+        except Exception:
+            continue
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda *_: None, lambda *_: "7", lambda *_: 1 / 0, lambda: 0, exit, for_ever, 7]
+)
 def test_any_other_answer_fails_without_raising(answer):
     assert grade("tokens_fed", answer).status == "failed"
 
 
+def test_a_large_tensors_hint_names_a_number_that_differs():
+    hint = grade("last_logits", lambda x, mask: RIGHT["last_logits"](x, mask) + (len(x) > 4)).hint
+    assert "tensor([[" in hint.splitlines()[-1] or "numbers differ" in hint
+
+
 def filled_in(tmp_path, *cells, encoding="utf-8"):
-    notebook = json.loads(lesson_path(3).with_suffix(".ipynb").read_bytes())
+    """Lesson 3's notebook as the first release had it, with some cells added."""
+    notebook = json.loads((ROOT / "tests/released/03_block_tables.ipynb").read_bytes())
     notebook["cells"] += [{"cell_type": "code", "source": cell} for cell in cells]
-    path = tmp_path / "mine.ipynb"
+    path = tmp_path / "03_mine.ipynb"
     path.write_text(json.dumps(notebook), encoding)
     return path
 
@@ -129,25 +233,38 @@ def check(path):
 
 
 def test_untouched_stubs_fail_the_teachers_check(tmp_path):
-    assert check(filled_in(tmp_path)) == (1, ["not attempted"] * 2)
+    assert check(filled_in(tmp_path)) == check(tmp_path) == (1, ["not attempted"] * 2)
 
 
 def test_a_filled_in_notebook_passes(tmp_path):
     solutions = (
         solution_path("slot_mapping").read_text().replace("    return", "    print(1)\n    return")
     )
-    assert check(filled_in(tmp_path, f"%pip list\n{solutions}", encoding="utf-16")) == (
-        0,
-        ["passed"] * 2,
-    )
+    path = filled_in(tmp_path, f"%pip list\n{solutions}", encoding="utf-16")
+    assert check(path) == check(tmp_path) == (0, ["passed"] * 2)
 
 
-def test_answers_that_hang_or_do_not_parse(tmp_path, monkeypatch):
-    monkeypatch.setattr(grading, "SECONDS_PER_EXERCISE", 10)
+def test_answers_may_use_the_notebooks_functions_and_a_top_level_partial(tmp_path):
+    cells = [
+        "def slot_mapping(t, a, b, n):\n    return slots_of(t, torch.arange(a, b), n)",
+        "at_least_0 = partial(max, 0)",
+        "blocks_to_add = lambda held, known, n: at_least_0(-(-known // n) - held)",
+    ]
+    assert check(filled_in(tmp_path, *cells)) == (0, ["passed"] * 2)
+
+
+def test_answers_that_hang_or_do_not_parse(tmp_path):
     cells = ["def slot_mapping(*_):\n    while True: pass", "def blocks_to_add(:"]
-    hangs, broken = grading.grade_notebook(filled_in(tmp_path, *cells)).values()
+    hangs, broken = (each.verdict for each in grade_file(filled_in(tmp_path, *cells)).values())
     assert hangs.status == broken.status == "failed"
-    assert "No result" in hangs.hint and "syntax error" in broken.hint
+    assert "never ends" in hangs.hint and "syntax error" in broken.hint
+
+
+def test_in_the_worked_edition_only_the_exercise_is_graded():
+    results = grade_file(lesson_path(2).with_suffix(".ipynb"))
+    assert {name: each.verdict.status for name, each in results.items()} == {
+        "pad_cells": "not attempted"
+    }
 
 
 @pytest.mark.parametrize(
@@ -156,4 +273,4 @@ def test_answers_that_hang_or_do_not_parse(tmp_path, monkeypatch):
 def test_a_file_that_is_no_lesson(tmp_path, text, problem):
     (tmp_path / "other.ipynb").write_text(text)
     with pytest.raises(ValueError, match=problem):
-        grading.grade_notebook(tmp_path / "other.ipynb")
+        grade_file(tmp_path / "other.ipynb")

@@ -282,6 +282,7 @@ def test_a_flat_batch_lines_its_fields_up():
     assert " ".join(line_of(figure, "slots")) == "25 12 13 14 15 0 1 8 9"
     assert " ".join(line_of(figure, "query_starts")) == "0 1 7 9"
     assert line_of(figure, "context_lens") == ["9 + 1 = 10", "0 + 6 = 6", "4 + 2 = 6"]
+    assert line_of(figure, "block_tables") == ["[5, 1, 6]", "[3, 0, 0]", "[7, 2, 0]"]
 
 
 def test_pointer_offsets_highlight_what_indexing_would_take():

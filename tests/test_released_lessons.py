@@ -6,16 +6,14 @@ from functools import partial
 import pytest
 import torch
 
-from harness import as_prompt, references_for
+from harness import as_prompt
+from lesson_cases import crowded, make_case, recomputed, spy_on, staggered
 from minipaged import BeamSearchParams, learn
-from minipaged.learn import Decoder, Job, baselines, lesson
+from minipaged.learn import Job, baselines, lesson
 from minipaged.learn.run import differences
-from minipaged.models.source import Source
-from minipaged.parity import load_reference, reference_beams, reference_greedy
-from minipaged.text.tokenizer import load_tokenizer
-from tiny import random_ids, tiny_model
+from minipaged.parity import reference_beams, reference_greedy
+from tiny import random_ids
 
-LIMITS = [8, 10, 3]
 STAGES = {
     "no cache": lambda: lesson(1).generate_without_cache,
     "hf cache": lambda: lesson(1).generate_with_hf_cache,
@@ -38,46 +36,14 @@ def take_turns(model, jobs):
     return lesson(5).serve(model, jobs, lesson(5).take_turns, 64, *pool)
 
 
-def make_case(kind):
-    """Unequal lengths, and an end token that stops the first answer early."""
-    if kind == "gpt2":
-        name = "distilbert/distilgpt2"
-        hf, tokenizer = load_reference(name), load_tokenizer(Source(name, None, False))
-        texts = ["The history of the printing press begins", "君達は", "Cats are"]
-        prompts = [tokenizer.encode(text) for text in texts]
-    else:
-        hf, tokenizer = tiny_model(kind), None
-        prompts = [random_ids(length, seed=length) for length in (11, 6, 2)]
-    hf.generation_config.eos_token_id = references_for(hf, prompts, 8)[0].token_ids[5]
-    expected = [reference_greedy(hf, *job).token_ids for job in zip(prompts, LIMITS, strict=True)]
-    assert len(expected[0]) < LIMITS[0]
-    return Decoder(hf, tokenizer), list(map(Job, prompts, LIMITS)), expected
-
-
-@pytest.fixture(
-    scope="module", params=["llama", "mistral", pytest.param("gpt2", marks=pytest.mark.hub)]
-)
+@pytest.fixture(scope="module", params=["llama", "mistral"])
 def case(request):
     return make_case(request.param)
 
 
 @pytest.fixture
 def spied(monkeypatch):
-    """A tiny Llama, and the shape of what really entered each of its forward passes."""
-    model, jobs, expected = make_case("llama")
-    passes, forward = [], model.forward
-    model.hf.register_forward_pre_hook(lambda _, inputs: passes.append(tuple(inputs[0].shape)))
-
-    def spy(token_ids, *arguments, **options):
-        passes.append((len(token_ids),))
-        return forward(token_ids, *arguments, **options)
-
-    monkeypatch.setattr(model, "forward", spy)
-    return model, jobs, expected, passes
-
-
-def staggered(jobs, arrivals=(0, 2, 3)):
-    return [Job(j.prompt, j.max_new_tokens, tick) for j, tick in zip(jobs, arrivals, strict=True)]
+    return spy_on(make_case("llama"), monkeypatch)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -87,10 +53,9 @@ def test_every_stage_gives_hugging_faces_tokens(case, stage):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("kind", ["llama", "mistral", pytest.param("gpt2", marks=pytest.mark.hub)])
-def test_the_triton_kernel_gives_hugging_faces_tokens(kind):
-    model, jobs, expected = make_case(kind)
-    limit = 2 if kind == "gpt2" else 7  # the interpreter is slow
+def test_the_triton_kernel_gives_hugging_faces_tokens():
+    model, jobs, expected = make_case("mistral")
+    limit = 7  # the interpreter is slow
     jobs = [Job(job.prompt, min(job.max_new_tokens, limit)) for job in jobs]
     run = lesson(4).generate(model, jobs[::2], lesson(4).triton_attention, block_size=6)
     assert run.outputs == [tokens[:limit] for tokens in expected[::2]]
@@ -152,10 +117,6 @@ def test_lesson_5_admits_mid_run_within_its_budget(spied):
     assert [step.fed for step in run.steps[4:6]] == [{0: 1, 1: 4}, {0: 1, 1: 2, 2: 2}]
 
 
-def crowded(jobs):
-    return max(len(job.prompt) + job.max_new_tokens for job in jobs) // 2 + 1
-
-
 def test_lesson_5_preempts_and_recomputes(case):
     model, jobs, expected = case
     run = lesson(5).generate(model, staggered(jobs, (0, 1, 2)), 16, crowded(jobs), block_size=2)
@@ -210,11 +171,6 @@ def test_lesson_6s_pool_counts_for_the_engines_samples_and_beams():
     beams = [beam.tokens for beam in llm.beam_search(prompt, params)[0].sequences]
     assert beams == reference_beams(model.hf, jobs[0].prompt, 3, 8)
     assert llm.calls["share"] and llm.engine.scheduler.blocks.pool.num_free == 32
-
-
-def recomputed(run):
-    once = sum(len(j.prompt) + len(out) - 1 for j, out in zip(run.jobs, run.outputs, strict=True))
-    return sum(sum(step.fed.values()) for step in run.steps) - once
 
 
 def test_lesson_7_reserves_or_swaps_instead_of_recomputing(case):

@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT
 from minipaged.bench.processes import http_process
 from servers import Endpoint
+from workbooks import fill
 
 
 @pytest.mark.slow
@@ -37,7 +38,11 @@ def test_the_wheel_works_with_no_checkout_and_no_compiler(tiny_folder, tmp_path)
     script = "import minipaged_kernels as k, minipaged.learn as l; print(k, l.lesson(8).__file__)"
     assert python("-c", script).count(str(site)) == 2
     python("-m", "minipaged", "lessons", "course")
-    assert len(list((tmp_path / "course").glob("*.ipynb"))) == 8
+    assert len(list((tmp_path / "course").glob("*.ipynb"))) == 9
+    python("-m", "minipaged", "lessons", "workbook", "--workbook")
+    fill(tmp_path / "workbook", "grow")
+    script = "from minipaged import learn; print(learn.Course('workbook').credit('grow'))"
+    assert python("-c", script) == "Yours: grow.\n"
     python("-m", "minipaged", "trace", "Hi", "-m", tiny_folder)
     assert "drawFrame" in (tmp_path / "run.html").read_text("utf-8")
     with http_process([sys.executable, "-m", "minipaged", "serve", tiny_folder], environment) as up:

@@ -1,50 +1,82 @@
 """`minipaged lessons`, `ladder` and `check`."""
 
 import json
+import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import Model
-from minipaged.learn.lesson_files import copy_lessons
+from minipaged.learn.lesson_files import shipped_files, write_new_files
+
+if TYPE_CHECKING:
+    from minipaged.learn.workbook.progress import Result
 
 
 def lessons(
-    folder: Annotated[Path, typer.Argument(help="Where the notebooks go.")],
+    folder: Annotated[Path, typer.Argument(help="Where the lessons go.")],
     solutions: Annotated[bool, typer.Option("--solutions", help="Copy the answers too.")] = False,
+    workbook: Annotated[
+        bool, typer.Option("--workbook", help="The edition in which you write the engine.")
+    ] = False,
 ) -> None:
-    """Copy the course's notebooks out. Files that are already there are left alone."""
-    for path, outcome in copy_lessons(folder, solutions):
+    """Copy the course out. Files that are already there are left alone."""
+    from minipaged.learn.workbook.edition import workbook_files
+
+    files = workbook_files(folder) if workbook else shipped_files("README.md", "*.ipynb")
+    if solutions:
+        files |= shipped_files("solutions/*.py")
+    if solutions and workbook:
+        files |= {f"solutions/{name}": data for name, data in shipped_files("*.ipynb").items()}
+    for path, outcome in write_new_files(folder, files):
         print(printable(f"{outcome:<12}{path}"))
-    print(f"Open them with: jupyter lab {folder}")
+    print(printable(f"Open them with: jupyter lab {folder}"))
+    if workbook:
+        print(printable(f"See your progress with: minipaged check {folder}"))
 
 
 def ladder(
     model: Model = "openai-community/gpt2",
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each; the median counts.")] = 3,
+    workbook: Annotated[Path | None, typer.Option(help="Use your parts from this folder.")] = None,
 ) -> None:
     """Measure every stage of the course on the same requests."""
     from minipaged import learn
 
-    print(learn.climb_ladder(learn.load(model), repeats))
+    course = learn.Course(workbook)
+    print(learn.climb_ladder(learn.load(model), repeats, course))
 
 
 def check(
-    notebook: Annotated[Path, typer.Argument(help="A lesson's .ipynb, filled in.")],
+    path: Annotated[Path, typer.Argument(help="A workbook's folder, or one lesson's file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdicts as JSON.")] = False,
 ) -> None:
-    """Grade a notebook's exercises. It runs the notebook's code. Exits with 1 unless all pass."""
-    from minipaged.learn.grading import grade_notebook
+    """Grade the parts and exercises. It runs their code. Exits with 1 unless all pass."""
+    from minipaged.learn.workbook.progress import grade_file, grade_folder
 
-    verdicts = grade_notebook(notebook)
-    passed = all(verdict.status == "passed" for verdict in verdicts.values())
-    if as_json:
-        exercises = {name: verdict._asdict() for name, verdict in verdicts.items()}
-        print(json.dumps({"notebook": str(notebook), "passed": passed, "exercises": exercises}))
+    results = grade_folder(path) if path.is_dir() else grade_file(path)
+    passed = all(result.verdict.status in ("passed", "skipped") for result in results.values())
+    if as_json and path.is_dir():
+        exercises = {n: {"lesson": r.lesson, **r.verdict._asdict()} for n, r in results.items()}
+        print(json.dumps({"passed": passed, "exercises": exercises}))
+    elif as_json:
+        exercises = {name: result.verdict._asdict() for name, result in results.items()}
+        print(json.dumps({"notebook": str(path), "passed": passed, "exercises": exercises}))
+    elif path.is_dir():
+        print(printable(_table(results)))
     else:
-        for name, (status, hint) in verdicts.items():
-            print(printable(f"{name}: {status}. {hint}".strip()))
+        print(printable("\n".join(r.verdict.describe(name) for name, r in results.items())))
     if not passed:
         raise typer.Exit(1)
+
+
+def _table(results: "dict[str, Result]") -> str:
+    lines = [f"{'Lesson':<8}{'Part or exercise':<26}{'Status':<15}File"]
+    for name, (lesson, (status, hint), _, where) in results.items():
+        where = where if status in ("passed", "failed") else ""
+        lines.append(f"{lesson:<8}{name:<26}{status:<15}{where}".rstrip())
+        lines += [textwrap.indent(hint, " " * 10)] if hint else []
+    passed = sum(result.passed for result in results.values())
+    return "\n".join([*lines, f"\n{passed} of {len(results)} passed."])

@@ -8,22 +8,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minipaged.learn import baselines, pictures, simulator
+    from minipaged.learn import baselines, diagrams, pictures, simulator
+    from minipaged.learn.course import Course
     from minipaged.learn.decoder import Decoder, Job, Layer, load
     from minipaged.learn.display import show, show_source
-    from minipaged.learn.environment import model_name, triton_device
+    from minipaged.learn.environment import import_triton, model_name, triton_device
     from minipaged.learn.exercises import check
     from minipaged.learn.ladder import climb_ladder
-    from minipaged.learn.plug import Attention, BlockAllocator, Policy, engine_with
+    from minipaged.learn.plug import Attention, BlockAllocator, Kernel, Policy, engine_with
     from minipaged.learn.released import lesson
     from minipaged.learn.run import Run, check_parity, run_engine
+    from minipaged.learn.running_lesson import start
     from minipaged.learn.serving import local_server
 
 __all__ = [
     "Attention",
     "BlockAllocator",
+    "Course",
     "Decoder",
     "Job",
+    "Kernel",
     "Layer",
     "Policy",
     "Run",
@@ -31,7 +35,9 @@ __all__ = [
     "check",
     "check_parity",
     "climb_ladder",
+    "diagrams",
     "engine_with",
+    "import_triton",
     "lesson",
     "load",
     "local_server",
@@ -41,17 +47,20 @@ __all__ = [
     "show",
     "show_source",
     "simulator",
+    "start",
     "triton_device",
 ]
 
 _NAMES_BY_MODULE = {
-    "released": ["lesson"],
+    "course": ["Course"],
     "decoder": ["Decoder", "Job", "Layer", "load"],
     "display": ["show", "show_source"],
-    "environment": ["model_name", "triton_device"],
+    "environment": ["import_triton", "model_name", "triton_device"],
     "exercises": ["check"],
     "ladder": ["climb_ladder"],
-    "plug": ["Attention", "BlockAllocator", "Policy", "engine_with"],
+    "plug": ["Attention", "BlockAllocator", "Kernel", "Policy", "engine_with"],
+    "released": ["lesson"],
+    "running_lesson": ["start"],
     "run": ["Run", "check_parity", "run_engine"],
     "serving": ["local_server"],
 }

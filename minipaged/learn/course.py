@@ -1,31 +1,58 @@
-"""Running the cells in which a lesson builds something."""
+"""The course as one learner has it: their parts where those pass, and the reference's elsewhere."""
 
-import functools
-import re
-import sys
+import os
 from pathlib import Path
 from types import ModuleType
 
-from minipaged.learn.lesson_files import LESSONS
-
-_CELL = re.compile(r"^# %%(?P<header>.*)\n(?P<code>(?:(?!# %%).*\n)*)", re.MULTILINE)
-
-
-def lesson_path(number: int) -> Path:
-    for path in LESSONS.glob(f"{number:02}_*.py"):
-        return path
-    raise ValueError(f"There is no lesson {number}.")
+from minipaged.learn import syllabus
+from minipaged.learn.assembly import Assembly
+from minipaged.learn.attempts import Attempt
+from minipaged.learn.syllabus import Part
+from minipaged.learn.workbook.folder import Folder
+from minipaged.learn.workbook.progress import Result, results_of
 
 
-@functools.cache
-def lesson(number: int, tag: str = "build") -> ModuleType:
-    """What a lesson builds: its cells with this tag, run as a module. The rest is skipped."""
-    path = lesson_path(number)
-    source = path.read_text(encoding="utf-8")
-    module = sys.modules[f"lesson_{number}_{tag}"] = ModuleType(f"lesson_{number}_{tag}")
-    module.__file__ = str(path)
-    for cell in _CELL.finditer(source):
-        if f'"{tag}"' in cell["header"]:
-            blank_lines = "\n" * source.count("\n", 0, cell.start("code"))  # keeps line numbers
-            exec(compile(blank_lines + cell["code"], path, "exec"), vars(module))
-    return module
+class Course(Assembly):
+    """With no workbook folder, it is the worked edition: every part is the reference's."""
+
+    def __init__(self, workbook: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        if workbook is not None and not Path(workbook).is_dir():
+            raise ValueError(f"There is no folder {workbook}.")
+        self._folder = None if workbook is None else Folder(Path(workbook).absolute())
+        self._results: dict[str, Result] = {}
+        self._announced: set[tuple[int, bool]] = set()
+
+    def lesson(self, number: int, triton: bool = False) -> ModuleType:
+        """What a lesson builds, as a module. In a workbook, this says once whose code that is."""
+        module = super().lesson(number, triton)
+        if self._folder and (number, triton) not in self._announced:
+            self._announced.add((number, triton))
+            parts = syllabus.parts(number).values()
+            names = [part.name for part in parts if triton or not part.needs_triton]
+            print(f"From lesson {number}. {self.credit(*names)}")
+        return module
+
+    def credit(self, *names: str) -> str:
+        """A sentence or two that say whose code these parts are."""
+        if self._folder is None:
+            return f"The reference's code: {', '.join(names)}."
+        statuses = {name: self._result(name).verdict.status for name in names}
+        own = ", ".join(name for name, status in statuses.items() if status == "passed")
+        others = ", ".join(
+            f"{n} ({status})" for n, status in statuses.items() if status != "passed"
+        )
+        sentences = [f"Yours: {own}."] * bool(own)
+        return " ".join(sentences + [f"The reference stands in for: {others}."] * bool(others))
+
+    def _result(self, name: str) -> Result:
+        if name not in syllabus.all_parts():
+            raise ValueError(f"There is no part called {name!r}.")
+        if name not in self._results:
+            assert self._folder
+            self._results |= results_of(self._folder, syllabus.all_parts()[name].lesson, [name])
+        return self._results[name]
+
+    def _passing_attempt(self, part: Part) -> Attempt | None:
+        result = self._result(part.name) if self._folder else None
+        return result.attempt if result and result.passed else None

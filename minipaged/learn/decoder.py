@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -29,7 +30,7 @@ class Job:
 class Layer(NamedTuple):
     number: int
     scale: float  # of the scores, usually head_size ** -0.5
-    window: int  # how many keys a query may see; without a sliding window, the whole context
+    window: int = sys.maxsize  # how many keys a query may see
 
 
 # (layer, q [tokens, heads, head_size], k and v [tokens, kv_heads, head_size]) -> shaped like q

@@ -3,24 +3,33 @@
 import argparse
 import os
 import sys
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from minipaged_kernels.gpu import has_triton, use_interpreter
 
 
+def ipython_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    return hasattr(ipython_shell(), "kernel")
+
+
+def prepare_console() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler announces itself
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
 
 
 def model_name(default: str) -> str:
     """In a script, `--model` overrides the default. This also readies the console."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler announces itself
+    prepare_console()
     if in_notebook():
         return default
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default=default, help="any GPT-2 or Llama-family model")
     return parser.parse_args().model
@@ -37,3 +46,13 @@ def triton_device() -> str | None:
     except ValueError:  # Triton was imported before, with the interpreter off
         return None
     return "cpu"
+
+
+def import_triton() -> tuple[Any, Any]:
+    """`triton` and `triton.language`. Without Triton, just enough of them to define a kernel."""
+    if not has_triton():
+        language = SimpleNamespace(tensor=Any, constexpr=Any)
+        return SimpleNamespace(jit=lambda function: function), language
+    import triton
+
+    return triton, triton.language

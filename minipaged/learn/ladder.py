@@ -1,4 +1,4 @@
-"""Every stage of the course on the same requests. From lesson 3 on, they are the lessons' cells."""
+"""Every stage of the course on the same requests. They are the lessons' own cells."""
 
 import statistics
 from collections.abc import Callable
@@ -7,20 +7,22 @@ from typing import NamedTuple
 
 from minipaged.api.llm import LLM
 from minipaged.learn import baselines
+from minipaged.learn.course import Course
 from minipaged.learn.decoder import Decoder, Job
-from minipaged.learn.released import lesson
 from minipaged.learn.run import Run, differences, run_engine
 
 BLOCK_SIZE, NUM_BLOCKS = 4, 128
 REQUESTS = [  # prompt, new tokens, arrival
-    ("The history of the printing press begins", 32, 0),
-    ("Hello,", 6, 0),
-    ("An operating system divides memory into pages of equal size, and keeps a table", 12, 0),
-    ("夏目漱石の代表作は", 9, 0),
-    ("My favourite recipe for a rainy day is", 24, 2),
-    ("君達は", 6, 4),
-    ("In 1969, the first people to walk on the Moon", 28, 6),
-    ("Cats are", 10, 8),
+    ("The history of the printing press begins", 11, 0),
+    ("Hello,", 4, 0),
+    ("An operating system divides memory into pages of equal size, and keeps a table", 6, 0),
+    ("夏目漱石の代表作は", 6, 0),
+    ("My favourite recipe for a rainy day is", 10, 1),
+    ("君達は", 6, 1),
+    ("In 1969, the first people to walk on the Moon", 9, 2),
+    ("Cats are", 4, 2),
+    ("The tide comes in twice a day because", 6, 3),
+    ("To make bread, you need", 6, 4),
 ]
 
 
@@ -46,7 +48,9 @@ def _interleaved(model: Decoder, jobs: list[Job]) -> Run:
     return baselines.interleaved(model, jobs, NUM_BLOCKS * BLOCK_SIZE, rule)
 
 
-def climb_ladder(model: Decoder, repeats: int = 1) -> Ladder:
+def climb_ladder(model: Decoder, repeats: int = 1, course: Course | None = None) -> Ladder:
+    """With a workbook's `course`, the learner's parts run on the lessons' rungs."""
+    lesson = (course or Course()).lesson
     texts, limits, arrivals = map(list, zip(*REQUESTS, strict=True))
     jobs = model.jobs(texts, limits, arrivals)
     pool = {"block_size": BLOCK_SIZE, "num_blocks": NUM_BLOCKS}
@@ -54,8 +58,8 @@ def climb_ladder(model: Decoder, repeats: int = 1) -> Ladder:
     llm = LLM(model.hf, max_model_len=min(512, model.context), **options, **pool)
     stages: dict[str, Callable[[Decoder, list[Job]], Run]] = {
         "1  no cache": lesson(1).generate_without_cache,
-        "1  one at a time": baselines.one_at_a_time,
-        "2  padded batches": baselines.static_batches,
+        "1  one at a time": lesson(1).generate,
+        "2  padded batches": lesson(2).generate,
         "3  block tables": partial(lesson(3).generate, **pool),
         "4  paged kernel": partial(lesson(4).generate, **pool),
         "5  interleaved, unpaged": _interleaved,

@@ -1,4 +1,4 @@
-"""Three parts of the real engine that a learner can replace with their own."""
+"""The parts of the real engine that a learner can replace with their own."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from minipaged.api.llm import LLM
+from minipaged.engine.fairness import Preemption
 from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.decoder import Decoder
+from minipaged.memory.manager import BlockManager
 from minipaged.memory.pool import BlockPool
+from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Batch, KVCache
 
@@ -27,7 +30,22 @@ class BlockAllocator(Protocol):
     def free(self, block: int) -> None: ...
 
 
+class Kernel(Protocol):
+    def __call__(
+        self,
+        q: Tensor,  # [tokens, heads, head_size]
+        keys: Tensor,  # [blocks, block_size, kv_heads, head_size], with the new tokens stored
+        values: Tensor,
+        batch: Batch,
+        scale: float,
+        /,
+    ) -> Tensor:
+        """Shaped like `q`. It knows no sliding window."""
+
+
 class Attention(Protocol):
+    """A kernel that takes a block table for each token, and a sliding window."""
+
     def __call__(
         self,
         q: Tensor,  # [tokens, heads, head_size]
@@ -67,10 +85,15 @@ def engine_with(
     allocator: Callable[[int], BlockAllocator] | None = None,
     attention: Attention | None = None,
     policy: Policy | None = None,
+    grow: Callable[[Sequence, Any, int], bool] | None = None,
+    flatten: Callable[[list[tuple[Sequence, int]], int], Any] | None = None,
+    kernel: Kernel | None = None,
     **options: Any,
 ) -> PluggedLLM:
     """The real engine on the reference back end, with these parts in place of its own."""
-    if allocator or policy:  # neither knows about idle blocks
+    if attention and kernel:
+        raise ValueError("Give `attention` or `kernel`, not both.")
+    if allocator or policy or grow:  # none of them knows about idle blocks
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
     llm = PluggedLLM(model.hf, device="cpu", attention_backend="reference", **text, **options)
@@ -82,6 +105,12 @@ def engine_with(
         engine.scheduler = _PolicyScheduler(policy, engine.scheduler, llm.calls)
     if attention:
         vars(engine.runner.backend)["attention"] = _adapt(attention, model.context, llm.calls)
+    if kernel:
+        vars(engine.runner.backend)["attention"] = _adapt_kernel(kernel, llm.calls)
+    if grow:
+        _plug_grow(grow, engine.scheduler.blocks, llm.calls)
+    if flatten:
+        _plug_flatten(flatten, engine.runner, llm.calls)
     return llm
 
 
@@ -123,16 +152,21 @@ class _PolicyScheduler(Scheduler):
     def __init__(self, policy: Policy, old: Scheduler, calls: Counter[str]) -> None:
         super().__init__(old.blocks, old.max_num_seqs, old.token_budget)
         self.policy, self.calls = policy, calls
+        self._refused: Sequence | None = None  # by the last `grow`
 
     def grow(self, sequence: Sequence) -> bool:
-        return self.blocks.grow(sequence)
+        self._refused = None if self.blocks.grow(sequence) else sequence
+        return self._refused is None
 
     def free(self, sequence: Sequence) -> None:
-        self.preemptions += 1
+        if sequence in self.running:  # else the policy is only undoing a `grow`
+            self.preemptions += 1
+            self.preempted.append(Preemption(sequence, needed_by=self._refused))
         self.blocks.free(sequence)
 
     def schedule(self) -> list[Chunk]:
         self.calls["policy"] += 1
+        self.preempted, self._refused = [], None
         running, waiting = list(self.running), deque(self.waiting)
         live = {*running, *waiting}
         plan = self.policy(running, waiting, self, self.token_budget)
@@ -163,3 +197,50 @@ def _adapt(attention: Attention, context: int, calls: Counter[str]) -> Callable[
         return out.flatten(1)
 
     return adapted
+
+
+def _adapt_kernel(kernel: Kernel, calls: Counter[str]) -> Callable[..., Tensor]:
+    def adapted(
+        q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        if window and int(batch.context_lens.max()) > window:
+            raise ValueError(f"A `kernel` knows no sliding window, and this model's is {window}.")
+        calls["kernel"] += 1
+        return kernel(q, cache.keys, cache.values, batch, scale).flatten(1)
+
+    return adapted
+
+
+class _PoolForGrow:
+    """The engine's pool, with the interface of lesson 3's."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool, self.allocate = pool, pool.allocate
+
+    @property
+    def num_free(self) -> int:
+        return self._pool.num_free
+
+    def free(self, block: int) -> None:
+        self._pool.release(block, keep_contents=False)
+
+
+def _plug_grow(grow: Callable[..., bool], blocks: BlockManager, calls: Counter[str]) -> None:
+    own_grow = blocks.grow
+
+    def adapted(sequence: Sequence) -> bool:
+        if any(blocks.pool.reference_count(block) > 1 for block in sequence.block_table):
+            return own_grow(sequence)  # a fork needs copy-on-write, which `grow` does not know
+        calls["grow"] += 1
+        return grow(sequence, _PoolForGrow(blocks.pool), blocks.block_size)
+
+    vars(blocks)["grow"] = adapted
+
+
+def _plug_flatten(flatten: Callable[..., Any], runner: Runner, calls: Counter[str]) -> None:
+    def run(chunks: list[Chunk]) -> Any:
+        calls["flatten"] += 1
+        batch = flatten([(chunk.sequence, len(chunk)) for chunk in chunks], runner.block_size)
+        return runner.model.forward(Batch(*batch), runner.caches)
+
+    vars(runner)["run"] = run

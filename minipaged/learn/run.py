@@ -1,5 +1,6 @@
 """What every stage's `generate` records: answers, a clock, and a log for pictures."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,14 @@ class Run:
         first = next(tick for tick, step in enumerate(self.steps) if step.generated[request])
         return first + 1 - self.jobs[request].arrival
 
+    def token_times(self, request: int) -> list[float]:
+        """For each of a request's new tokens, the seconds from its arrival until that token."""
+        steps = self.steps[self.jobs[request].arrival :]
+        times: list[float] = []
+        for step, now in zip(steps, itertools.accumulate(s.seconds for s in steps), strict=True):
+            times += [now] * (step.generated[request] - len(times))
+        return times
+
     def text(self, request: int) -> str:
         return self.model.tokenizer.decode(self.jobs[request].prompt + self.outputs[request])
 
@@ -117,10 +126,17 @@ def differences(run: Run) -> list[Any]:
     return found
 
 
-def check_parity(run: Run, must_match: bool = True) -> None:
-    """Print each answer beside its verdict. A difference that is no tie raises."""
+def check_parity(run: Run, must_match: bool = True, brief: bool = False) -> None:
+    """Print each answer beside its verdict; if `brief`, only those that differ.
+
+    A difference that is no tie raises.
+    """
     found = differences(run)
+    if brief:
+        print(f"{found.count(None)} of {len(found)} answers are the same as Hugging Face's.")
     for request, difference in enumerate(found):
+        if brief and not difference:
+            continue
         verdict = "same as Hugging Face"
         if difference:
             kind = "tie" if difference.is_tie else "DIFFERS"

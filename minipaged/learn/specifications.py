@@ -1,4 +1,7 @@
-"""Each exercise: random inputs, a slow but obvious specification, and the usual mistakes."""
+"""Each short exercise: random inputs, a slow but obvious specification, and the usual mistakes.
+
+Some are in no lesson any more. They are still graded, in notebooks of the first release.
+"""
 
 from collections.abc import Callable
 from random import Random
@@ -19,6 +22,11 @@ def _numbers(rng: Random, low: int, high: int, count: int | None = None) -> list
     return [rng.randint(low, high) for _ in range(count or rng.randint(2, 5))]
 
 
+def _tensor(rng: Random, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    return torch.randn(shape, generator=generator).round(decimals=1)
+
+
 def _tokens_fed(prompt: int, new: int, cached: bool) -> int:
     return prompt + new - 1 if cached else sum(prompt + known for known in range(new))
 
@@ -33,8 +41,10 @@ def _pad_cells(prompts: list[int], answers: list[int]) -> int:
 
 
 def _right_padded(rng: Random) -> tuple[Tensor, Tensor]:
-    lengths = torch.tensor(_numbers(rng, 1, 5))
-    return torch.randn(len(lengths), 6, 3), (torch.arange(6) < lengths[:, None]).long()
+    width = rng.randint(2, 6)
+    lengths = torch.tensor(_numbers(rng, 1, width, rng.randint(1, 5)))
+    logits = _tensor(rng, len(lengths), width, rng.randint(2, 4))
+    return logits, (torch.arange(width) < lengths[:, None]).long()
 
 
 def _table_and_span(rng: Random) -> tuple[list[int], int, int, int]:
@@ -48,7 +58,7 @@ def _slots(table: list[int], size: int) -> list[int]:
 
 
 def _growing(rng: Random) -> tuple[int, int, int]:
-    size, known = rng.choice([3, 4]), rng.randint(1, 30)
+    size, known = rng.choice([2, 3, 4, 16]), rng.randint(1, 50)
     return rng.randint(0, known // size + 2), known, size
 
 
@@ -57,13 +67,19 @@ def _blocks_for(tokens: int, size: int) -> int:
 
 
 def _two_halves(rng: Random) -> tuple[Tensor, ...]:
-    offset = rng.choice([0.0, 200.0])
-    best, total, out = offset + torch.randn(2), 1 + 3 * torch.rand(2), torch.randn(2, 4)
+    levels = rng.choice([(0, 0), (0, 0), (200, 200), (-200, -200), (200, 0), (0, 200)])
+    best, total = torch.tensor(levels) + _tensor(rng, 2), 1 + _tensor(rng, 2).abs()
+    out = _tensor(rng, 2, rng.randint(1, 4))
     return best[0], total[0], out[0], best[1], total[1], out[1]
 
 
 def _blend(a: Tensor, out_a: Tensor, b: Tensor, out_b: Tensor) -> Tensor:
     return (a * out_a.to(a.dtype) + b * out_b.to(a.dtype)) / (a + b)
+
+
+def _table_and_window(rng: Random) -> tuple[list[int], int, int, int]:
+    size = rng.choice([1, 2, 3, 4, 16])
+    return rng.sample(range(20), 6), rng.randrange(6 * size), size, rng.randint(1, 3 * size)
 
 
 def _blocks_of(table: list[int], size: int, first: int, last: int) -> list[int]:
@@ -106,7 +122,7 @@ def _blocks_held(prompt: int, answers: list[int], size: int) -> int:
 def _alike(rng: Random) -> tuple[list[int], list[int], int]:
     earlier = _numbers(rng, 0, 9, rng.randint(1, 12))
     prompt = [token if rng.random() < 0.9 else 99 for token in earlier[: rng.randint(1, 12)]]
-    return prompt, earlier, rng.choice([2, 3])
+    return prompt + rng.choice([[], _numbers(rng, 0, 9)]), earlier, rng.randint(1, 4)
 
 
 def _cached_tokens(prompt: list[int], earlier: list[int], size: int) -> int:
@@ -126,6 +142,17 @@ def _buddy(slots: int) -> int:
     return min(2**power for power in range(13) if 2**power >= slots)
 
 
+def _reservation(rng: Random) -> tuple[int, int, int, int]:
+    context = rng.choice([16, 40, 100, 2048])
+    prompt, answer = _numbers(rng, 1, context // 2, 2)
+    return prompt, answer, answer + rng.randint(0, context), context
+
+
+def _demand(rng: Random) -> tuple[int, int, int, int]:
+    speed = rng.randint(2, 30)
+    return rng.randint(1, 300), speed, rng.randint(speed, 20 * speed), rng.randint(1, 20)
+
+
 def _deal(count: int, ranks: int) -> list[int]:
     return [len(range(rank, count, ranks)) for rank in range(ranks)]
 
@@ -138,6 +165,9 @@ EXERCISES = {
         {
             "The last new token is sampled, but never fed back in.": (
                 lambda prompt, new, cached: _tokens_fed(prompt, new + bool(cached), cached)
+            ),
+            "Without a cache, the first pass feeds the prompt alone.": (
+                lambda p, new, cached: _tokens_fed(p + (not cached), new, cached)
             ),
             "Without a cache, the input grows by a token at every pass.": (
                 lambda prompt, new, cached: prompt + new - 1 if cached else prompt * new
@@ -156,6 +186,7 @@ EXERCISES = {
             "Each token stores a key and a value: a factor of 2 is missing.": (
                 lambda memory, weights, *rest: _users(2 * memory, 2 * weights, *rest)
             ),
+            "A number takes `bytes_per_number` bytes.": lambda *case: _users(*case[:-1], 1),
             "The weights take their share of the memory first.": (
                 lambda memory, weights, *rest: _users(memory, 0, *rest)
             ),
@@ -163,11 +194,14 @@ EXERCISES = {
     ),
     "pad_cells": Exercise(
         2,
-        lambda rng: (_numbers(rng, 1, 20, 4), _numbers(rng, 1, 20, 4)),
+        lambda rng: (_numbers(rng, 1, 20, users := rng.randint(1, 5)), _numbers(rng, 1, 20, users)),
         _pad_cells,
         {
             "A finished answer is padded too, until the longest one ends.": (
                 lambda prompts, answers: _pad_cells(prompts, [0] * len(prompts))
+            ),
+            "The prompts are padded too, to the longest of them.": (
+                lambda prompts, answers: _pad_cells([0] * len(prompts), answers)
             ),
             "The longest prompt and the longest answer need not be in the same row.": (
                 lambda ps, answers: _pad_cells(list(map(int.__add__, ps, answers)), [0] * len(ps))
@@ -180,6 +214,7 @@ EXERCISES = {
         lambda logits, mask: torch.stack([logits[i][row == 1][-1] for i, row in enumerate(mask)]),
         {
             "With padding on the right, the last column is PAD.": lambda logits, _: logits[:, -1],
+            "Each row has its own length.": lambda logits, mask: logits[:, mask.sum(1).max() - 1],
             "A row of n tokens ends at index n - 1.": (
                 lambda logits, mask: logits[range(len(mask)), mask.sum(1)]
             ),
@@ -192,6 +227,9 @@ EXERCISES = {
         {
             "Those are logical slots: look each block up in the table.": (
                 lambda table, start, end, size: list(range(start, end))
+            ),
+            "A block's first slot is its number times the block size.": (
+                lambda table, a, b, size: [table[p // size] + p % size for p in range(a, b)]
             ),
             "Positions count from the start of the sequence, not of this chunk.": (
                 lambda table, start, end, size: _slots(table, size)[: end - start]
@@ -224,6 +262,12 @@ EXERCISES = {
             "Each total is relative to its own best score: bring both to the same one.": (
                 lambda ba, ta, oa, bb, tb, ob: _blend(ta, oa, tb, ob)
             ),
+            "Weigh each half by its total as well.": (
+                lambda ba, ta, oa, bb, tb, ob: _blend(ba.double().exp(), oa, bb.double().exp(), ob)
+            ),
+            "Subtract the larger of the two bests, or the other one's exp can overflow.": (
+                lambda ba, ta, oa, bb, tb, ob: _blend(ta, oa, (bb - ba).exp() * tb, ob)
+            ),
             "exp(best) overflows float32: subtract the larger best first.": (
                 lambda ba, ta, oa, bb, tb, ob: _blend(ba.exp() * ta, oa, bb.exp() * tb, ob)
             ),
@@ -231,11 +275,14 @@ EXERCISES = {
     ),
     "blocks_in_window": Exercise(
         4,
-        lambda rng: (rng.sample(range(20), 6), rng.randrange(24), 4, rng.randint(2, 12)),
+        _table_and_window,
         lambda table, at, size, window: _blocks_of(table, size, at - window + 1, at),
         {
             "The window includes the token itself, so it starts one key later.": (
                 lambda table, at, size, window: _blocks_of(table, size, at - window, at)
+            ),
+            "Blocks that lie wholly before the window are not needed.": (
+                lambda table, at, size, window: _blocks_of(table, size, 0, at)
             ),
             "Those are logical blocks: look them up in the table.": (
                 lambda table, at, size, window: _blocks_of([*range(6)], size, at - window + 1, at)
@@ -248,6 +295,9 @@ EXERCISES = {
         _split_budget,
         {
             "A prompt that does not fit is split, not skipped.": _whole_prompts_only,
+            "Those that are left out get 0, and stay in the list.": (
+                lambda needs, budget: [count for count in _split_budget(needs, budget) if count]
+            ),
             "The budget is for the whole step: subtract what each sequence takes.": (
                 lambda needs, budget: [min(need, budget) for need in needs]
             ),
@@ -261,6 +311,9 @@ EXERCISES = {
             "The youngest goes first, and it is last in the list.": (
                 lambda held, free, needed: _victims(held[::-1], free, needed)
             ),
+            "Exactly `needed` free blocks are enough.": (
+                lambda held, free, needed: _victims(held, free, needed + 1)
+            ),
             "Blocks that are already free count too.": (
                 lambda held, free, needed: _victims(held, 0, needed)
             ),
@@ -273,6 +326,9 @@ EXERCISES = {
         {
             "The prompt's full blocks are held once, not once for each sample.": (
                 lambda prompt, answers, size: sum(_blocks_for(prompt + n, size) for n in answers)
+            ),
+            "A sample's own blocks also hold the prompt's last, partly filled part.": (
+                lambda p, answers, size: p // size + sum(_blocks_for(n, size) for n in answers)
             ),
             "A prompt's partly filled block is copied: each sample goes on writing in its own.": (
                 lambda prompt, answers, size: sum(_blocks_for(n, size) for n in [prompt, *answers])
@@ -295,11 +351,14 @@ EXERCISES = {
     ),
     "learned_guess": Exercise(
         7,
-        lambda rng: (_numbers(rng, 1, 300, rng.randint(4, 12)), rng.choice([50, 75, 90])),
+        lambda rng: (_numbers(rng, 1, 300, rng.randint(4, 12)), rng.randint(1, 100)),
         _learned_guess,
         {
             "The past lengths are not in order: sort them first.": (
                 lambda past, percent: past[_blocks_for(percent * len(past), 100) - 1]
+            ),
+            "The nth smallest length is at index n - 1.": (
+                lambda past, percent: sorted(past)[_blocks_for(percent * len(past), 100)]
             ),
             "To cover at least that share, round the count of answers up.": (
                 lambda past, percent: sorted(past)[percent * len(past) // 100 - 1]
@@ -308,7 +367,7 @@ EXERCISES = {
     ),
     "buddy_waste": Exercise(
         7,
-        lambda rng: (rng.randint(1, 600), n := rng.randint(1, 400), n + rng.randint(0, 2000), 2048),
+        _reservation,
         lambda prompt, answer, guess, context: (
             (reserved := min(prompt + guess, context)) - prompt - answer,
             _buddy(reserved) - reserved,
@@ -316,6 +375,12 @@ EXERCISES = {
         {
             "A reservation never exceeds the context.": (
                 lambda p, answer, guess, _: (guess - answer, _buddy(p + guess) - p - guess)
+            ),
+            "A size that is already a power of two is not rounded up.": (
+                lambda prompt, answer, guess, context: (
+                    (reserved := min(prompt + guess, context)) - prompt - answer,
+                    _buddy(reserved + 1) - reserved,
+                )
             ),
             "The allocator's rounding is external waste: leave it out of the internal.": (
                 lambda prompt, answer, guess, context: (
@@ -327,11 +392,19 @@ EXERCISES = {
     ),
     "replicas_needed": Exercise(
         8,
-        lambda rng: (rng.randint(50, 9999), 10, 10 * rng.randint(5, 90), rng.randint(5, 90)),
+        _demand,
         lambda users, speed, total, fit: _blocks_for(users, min(total // speed, fit)),
         {
             "Memory is a ceiling too: a replica serves the lower of the two.": (
                 lambda users, speed, total, fit: _blocks_for(users, total // speed)
+            ),
+            "Speed is a ceiling too: a replica serves the lower of the two.": (
+                lambda users, speed, total, fit: _blocks_for(users, fit)
+            ),
+            "A user cannot be split between replicas: count whole users for each.": (
+                lambda users, speed, total, fit: max(
+                    _blocks_for(users * speed, total), _blocks_for(users, fit)
+                )
             ),
             "The users who are left over need a replica too: round up.": (
                 lambda users, speed, total, fit: users // min(total // speed, fit)
@@ -340,12 +413,13 @@ EXERCISES = {
     ),
     "heads_per_rank": Exercise(
         8,
-        lambda rng: ((kv := rng.randint(3, 9)) * rng.randint(1, 4), kv, rng.randint(2, 3)),
+        lambda rng: ((kv := rng.randint(3, 9)) * rng.randint(1, 4), kv, rng.randint(1, kv)),
         lambda heads, kv, ranks: [n * heads // kv for n in _deal(kv, ranks)],
         {
             "Query heads that share a KV head must stay together.": (
                 lambda heads, kv, ranks: _deal(heads, ranks)
             ),
+            "Count the query heads, not the KV heads.": lambda heads, kv, ranks: _deal(kv, ranks),
             "The KV heads that are left over need a rank too.": (
                 lambda heads, kv, ranks: [kv // ranks * (heads // kv)] * ranks
             ),

@@ -103,12 +103,12 @@ def pointer_offsets(
         sheet.text(1.5 + (dim + 0.5) * width, 2.35, f"dim {dim}" if width > 0.4 else dim, size=8)
     for offset, row in enumerate(tile):
         y = 2.47 + 0.34 * offset
-        sheet.text(1.42, y + 0.17, f"offset {offset}: slot {slots[offset]}", ha="right", size=8)
+        sheet.text(1.42, y + 0.17, f"slot {slots[offset]}", ha="right", size=8)
         for dim, element in enumerate(row):
             sheet.cell(1.5 + dim * width, y, width, 0.34, element, ORANGE | {"linewidth": 0.6})
     formulas = [
-        "slot    = block * BLOCK_SIZE + offset",
-        "element = (slot * KV_HEADS + kv_head) * HEAD_SIZE + dim",
+        "slot   = block * BLOCK_SIZE + place in the block",
+        "offset = (slot * KV_HEADS + kv_head) * HEAD_SIZE + dim",
         "",
         f"the last: ({slots[-1]} * {kv_heads} + {kv_head}) * {head_size} + {head_size - 1}"
         f" = {tile[-1][-1]}",

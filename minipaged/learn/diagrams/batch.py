@@ -31,7 +31,8 @@ def flat_batch(sequences: Sequence[Entry], block_size: int) -> Any:
         x, look = LEFT + request * width, {"facecolor": tint(request, 0.25)}
         sheet.heading(x + width / 2, y + 0.52, letter(request), ha="center")
         sheet.cell(x, y + 0.65, width, TALL, f"{stored} + {count} = {stored + count}", look)
-        sheet.cell(x, y + 0.65 + TALL, width, TALL, list(table), look)
+        filler = [0] * (max(len(entry[2]) for entry in sequences) - len(table))
+        sheet.cell(x, y + 0.65 + TALL, width, TALL, [*table, *filler], look)
     legend = {"stored earlier": STORED, "new in this pass": TINTED, "empty slot": FREE}
     return sheet.finish("A flat batch: only the new tokens, with no padding", y + 1.35, legend)
 

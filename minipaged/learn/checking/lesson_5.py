@@ -1,0 +1,166 @@
+"""The checks of lesson 5's parts."""
+
+from collections import deque
+from typing import Any
+
+from minipaged.learn.checking.check import Check, Draw, Mistake
+from minipaged.learn.checking.doubles import (
+    Memory,
+    Pool,
+    SchedulersMemory,
+    Sequence,
+    blocks_for,
+    draw_block_size,
+)
+from minipaged.learn.checking.judge import Case
+from minipaged.learn.checking.tiny_model import generate_with_preemption
+
+
+def draw_queues(draw: Draw, most_free: int, is_grown: bool = True) -> Case:
+    """If not `is_grown`, running sequences have blocks for their computed tokens only."""
+    block_size, names = draw_block_size(draw), iter("ABCDEFGHIJ")
+    running: list[Sequence] = []
+    held = 0
+    for _ in range(min(4, draw.up_to_size(0 if is_grown else 1))):
+        computed = draw.choice([block_size, 2 * block_size, draw.up_to_size(per_size=2)])
+        known = computed + draw.choice([1, 1, draw.up_to_size(per_size=2)])
+        table = list(
+            range(held, held := held + blocks_for(known if is_grown else computed, block_size))
+        )
+        running.append(Sequence(next(names), draw.tokens(known), computed, table))
+    lengths = [draw.up_to_size(per_size=3) for _ in range(min(4, draw.up_to_size(0)))]
+    waiting = deque(Sequence(next(names), draw.tokens(length)) for length in lengths)
+    pool = Pool.around(held + draw.randint(0, most_free), list(range(held)))
+    return {
+        "running": running,
+        "waiting": waiting,
+        "memory": SchedulersMemory(Memory(pool, block_size)),
+    }
+
+
+def run_on_queues(rule: Any, _: Any, case: Case) -> dict[str, Any]:
+    rule(*case.values())  # whatever it returns is not used
+    return case
+
+
+def _newcomers(draw: Draw) -> Case:
+    return {**draw_queues(draw, 3 * draw.size), "budget": draw.up_to_size(per_size=4)}
+
+
+def _running(draw: Draw) -> Case:
+    return {"running": draw_queues(draw, 0)["running"], "budget": draw.up_to_size(per_size=3)}
+
+
+CHECKS = {
+    "admit": Check(
+        _newcomers,
+        [
+            Mistake(
+                "The running sequences' pending tokens use the budget too.",
+                "sum(pending(sequence) for sequence in running)",
+                "0",
+            ),
+            Mistake(
+                "Each admitted sequence's tokens count against the budget.",
+                "tokens += pending(running[-1])",
+                "pass",
+            ),
+            Mistake(
+                "Admit a prompt if *any* budget is left. `chunk` will cut it to size.",
+                "tokens < budget",
+                "tokens + pending(waiting[0]) <= budget",
+            ),
+            Mistake(
+                "When the pending tokens equal the budget, no room is left.",
+                "tokens < budget",
+                "tokens <= budget",
+            ),
+            Mistake(
+                "Count pending tokens, not all known ones.",
+                "pending(sequence) for",
+                "len(sequence.token_ids) for",
+            ),
+            Mistake("Keep admitting, while there is room.", "while waiting", "if waiting"),
+            Mistake(
+                "Test the budget before `memory.grow`: one that stays waiting must hold no blocks.",
+                "waiting and tokens",
+                "waiting and memory.grow(waiting[0]) and tokens",
+            ),
+            Mistake(
+                "Stop at the first sequence that does not fit. Nobody may pass it.",
+                "            return\n",
+                "            first = waiting.popleft()\n"
+                "            admit(running, waiting, memory, budget)\n"
+                "            return waiting.appendleft(first)\n",
+            ),
+        ],
+        run=run_on_queues,
+        generate=generate_with_preemption,
+        num_cases=300,
+    ),
+    "chunk": Check(
+        _running,
+        [
+            Mistake(
+                "The budget is for the whole pass: subtract what each sequence takes.",
+                "budget -= count",
+                "pass",
+            ),
+            Mistake("A sequence that gets no tokens is left out of the plan.", "count > 0", "True"),
+            Mistake(
+                "A prompt that does not fit is cut, not skipped.",
+                "min(pending(sequence), budget)",
+                "pending(sequence) * (pending(sequence) <= budget)",
+            ),
+            Mistake(
+                "Only the pending tokens need computing, not all known ones.",
+                "pending(sequence)",
+                "len(sequence.token_ids)",
+            ),
+            Mistake(
+                "Leave `num_computed` to `run_pass`.",
+                "budget -= count",
+                "budget -= count\n        sequence.num_computed += count",
+            ),
+        ],
+        generate=generate_with_preemption,
+    ),
+    "grow_or_preempt": Check(
+        lambda draw: draw_queues(draw, draw.size // 2, is_grown=False),
+        [
+            Mistake(
+                "The victim is the youngest, which is the last in `running`.",
+                "running.pop()",
+                "running.pop(0)",
+            ),
+            Mistake(
+                "The victim is the youngest, even if another sequence needs the block.",
+                "running.pop()",
+                "running.pop(index)",
+            ),
+            Mistake("A victim goes to the *front* of `waiting`.", "appendleft", "append"),
+            Mistake(
+                "A victim gives its blocks back: call `memory.free`.", "memory.free(victim)", "pass"
+            ),
+            Mistake(
+                "A victim must not be lost: put it in `waiting`.",
+                "waiting.appendleft(victim)",
+                "pass",
+            ),
+            Mistake(
+                "After a preemption, the sequence that needed room must try `grow` again.",
+                "waiting.appendleft(victim)",
+                "waiting.appendleft(victim)\n            index += 1",
+            ),
+            Mistake(
+                "A victim is no longer running, so it must not `grow` later in the loop.",
+                "while index < len(running):\n        if memory.grow(running[index]):",
+                "everyone = list(running)\n    while index < len(everyone):\n"
+                "        if memory.grow(everyone[index]) or everyone[index] not in running:",
+            ),
+        ],
+        run=run_on_queues,
+        generate=generate_with_preemption,
+        num_cases=300,
+    ),
+}

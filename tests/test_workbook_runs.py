@@ -1,0 +1,123 @@
+"""Whole workbooks, from the first lesson to `my_engine`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from answers import ANSWERS
+from lesson_runs import GPT2, SMALLER_GPT2, run_notebook, run_script
+from minipaged.config import DEFAULT_MODEL
+from minipaged.learn import load, syllabus
+from minipaged.learn.lesson_files import SOURCES
+from minipaged.parity import reference_greedy
+from workbooks import PARTS, file_of, fill, fill_exercises, new_workbook, report, signed
+
+pytestmark = [pytest.mark.slow, pytest.mark.triton]
+
+POOL = ["BlockPool", "grow", "slots_of", "PagedCache"]
+KERNEL = ["absorb", "walk_table", "flatten"]
+SCHEDULER = ["admit", "chunk", "grow_or_preempt"]
+USED_FROM_EARLIER = {
+    2: ["attention", "attend_over_cache", "decode"],
+    3: ["attention", "decode", "left_pad", "positions_of", "next_column"],
+    4: ["attention", *POOL],
+    5: ["decode", "left_pad", *POOL, *KERNEL],  # the first two on the ladder
+    6: [*POOL, *KERNEL, *SCHEDULER],
+    7: [*POOL, *KERNEL, *SCHEDULER],
+    8: [*POOL, *KERNEL, *SCHEDULER, "CountingPool", "copy_on_write", "look_up_prefix"],
+}
+PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
+
+
+def run_in_workbook(folder, lesson, **environment):
+    model = SMALLER_GPT2 if lesson else DEFAULT_MODEL
+    return run_script(file_of(folder, lesson), folder.parent, "--model", model, **environment)
+
+
+def run_my_engine(folder, *arguments, **environment):
+    """In a process in which minipaged cannot be imported."""
+    script = "import runpy, sys; sys.modules.update(minipaged=None, minipaged_kernels=None)\n"
+    script += "runpy.run_module('my_engine', run_name='__main__')"
+    command, env = [sys.executable, "-c", script, *map(str, arguments)], os.environ | environment
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    model = load(DEFAULT_MODEL)
+    return [reference_greedy(model.hf, job.prompt, 10).token_ids for job in model.jobs(PROMPTS, 10)]
+
+
+def assert_is_hugging_face_with_preemption(folder, expected, *flags, **environment):
+    sizes = ["--max-tokens", 10, "--block-size", 4, "--num-blocks", 10, "--budget", 8]
+    run = run_my_engine(folder, *PROMPTS[::-1], *sizes, "--json", *flags, **environment)
+    assert run.returncode == 0, run.stderr
+    result = json.loads(run.stdout)
+    assert result["token_ids"] == expected[::-1] and result["preemptions"] > 0
+    return result, run.stderr
+
+
+def test_the_learners_scripts_are_what_runs(tmp_path, expected):
+    folder = new_workbook(tmp_path / "workbook")
+    for name, part in PARTS.items():
+        fill(folder, name, None if part.needs_triton else signed(name))
+    fill_exercises(folder)
+    for lesson in SOURCES:
+        signatures = tmp_path / f"signatures_{lesson}"
+        text = run_in_workbook(folder, lesson, SIGNATURES=str(signatures))
+        assert not re.search("stands in|not attempted|: failed|reference's", text), text
+        assert all(f"{name}: passed." in text for name in syllabus.parts(lesson))
+        wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - {"triton_walk"}
+        assert wanted <= set(signatures.read_text().split())
+        assert (folder / "my_engine").exists() == (lesson >= 5)
+    assert report(folder)["passed"]
+
+    signatures = tmp_path / "signatures"
+    plain, notes = assert_is_hugging_face_with_preemption(
+        folder, expected, SIGNATURES=str(signatures)
+    )
+    assert "stands in" not in notes
+    assert {"rms_norm", "rope", "mlp", *POOL, *KERNEL, *SCHEDULER} == {
+        *signatures.read_text().split()
+    }
+    for flags in (["--prefix-caching"], ["--swap-blocks", 16]):
+        result, _ = assert_is_hugging_face_with_preemption(folder, expected, *flags)
+        assert result["tokens_computed"] < plain["tokens_computed"]
+
+
+def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(tmp_path, expected):
+    folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
+    for name in PARTS:
+        fill(draft, name, ANSWERS[name][0], ".ipynb")
+    for lesson in SOURCES:
+        path = file_of(draft, lesson, ".ipynb")
+        text = run_notebook(path, folder, lambda source: source.replace(GPT2, SMALLER_GPT2))
+        assert "stands in" not in text and "Warning" not in text, text
+    assert "30 of 30 parts are yours" in text
+    assert_is_hugging_face_with_preemption(folder, expected)
+    run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
+    assert (
+        run.stdout
+        == run_my_engine(folder, PROMPTS[0][:3], "--max-tokens", 1, "--json").stdout
+        != ""
+    )
+
+
+def test_an_untouched_workbook_runs_to_the_end_and_says_what_stood_in(tmp_path, expected):
+    folder = new_workbook(tmp_path / "workbook")
+    for lesson in SOURCES:
+        text = run_in_workbook(folder, lesson)
+        assert "Your" not in text and "same as Hugging Face" in text
+        for name in syllabus.parts(lesson):
+            assert f"{name}: not attempted.\nThe reference stands in for it." in text
+        assert all(f"{name} (not attempted)" in text for name in USED_FROM_EARLIER.get(lesson, []))
+        if lesson == 5:
+            assert "end of its lesson" in run_my_engine(folder, "Hi", "--prefix-caching").stderr
+    _, notes = assert_is_hugging_face_with_preemption(folder, expected)
+    assert f"The reference stands in for: {', '.join(PARTS)}." in notes
+    too_long = run_my_engine(folder, "Hi", "--num-blocks", 1)
+    assert too_long.stderr.endswith("error: A prompt and its answer must fit in 16 tokens.\n")
