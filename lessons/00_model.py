@@ -270,13 +270,11 @@ def grouped_query_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Te
 # %% [markdown]
 # ## Part 4: `rope`
 #
-# **Predict.** Look at your attention again. If two earlier words changed places, would the last
-# token's output change?
-#
-# It would not: a weighted sum is the same in any order. Yet "dog bites man" is not "man bites dog",
-# so the model must be told each token's **position**, its index in the text. Llama-style models do
-# that by *rotating* every query and key before they are compared. The method is called **RoPE**,
-# for rotary position embedding.
+# Look at one attention again. If two earlier words changed places, the last token's output would
+# not change, since a weighted sum is the same in any order. Yet "dog bites man" is not "man bites
+# dog", so the model must be told each token's **position**, its index in the text. Llama-style
+# models do that by *rotating* every query and key before they are compared. The method is called
+# **RoPE**, for rotary position embedding.
 #
 # Think of two numbers `(a, b)` as an arrow in the plane. Turning the arrow by an angle gives
 #
@@ -452,7 +450,8 @@ learn.check_parity(generate(model, jobs))
 # Because `attend` is ours, we can look at what passes through it. Let us keep the last layer's keys
 # for a text, and again for the same text with three more tokens.
 #
-# **Predict.** Will the keys of the first tokens be different the second time?
+# **Predict.** Will the keys of the first tokens be different the second time? (Whenever you see
+# **Predict**, settle on an answer before you run the next cell.)
 
 
 # %%
@@ -492,7 +491,8 @@ learn.show_source("minipaged.models.llama:LlamaLayer.forward")
 #
 # Someone wants to use an attention routine that knows nothing of groups. So they first copy the KV
 # heads until there is one for each query head. Their tests pass, on a small model with one KV head.
-# On SmolLM2, no error is raised, and this comes out. Why?
+# On SmolLM2, no error is raised, and nonsense comes out. Why? (The *logit gap* says how far below
+# its own choice Hugging Face scored our token. Near 0 would be a tie.)
 
 
 # %%
@@ -501,6 +501,7 @@ def attend_with_copied_heads(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> T
     return grouped_query_attention(q, k.repeat(1, group, 1), v.repeat(1, group, 1), layer.scale)
 
 
+print(f"`repeat` turns [0, 1, 2] into {torch.arange(3).repeat(3).tolist()}.")
 learn.check_parity(generate(model, jobs[:1], attend_with_copied_heads), must_match=False)
 
 # %% [markdown]

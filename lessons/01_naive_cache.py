@@ -128,11 +128,11 @@ for tokens in (1, 8, 64):
 # So a pass has a large fixed cost, and each token adds only a little to it. That is why eight times
 # the tokens did not take eight times as long.
 #
-# Both columns are floors. The real passes took longer, probably a few times longer, because
-# PyTorch's matrix routines are tuned for many rows and do not reach the speed of memory with a few.
-# That adds to the fixed cost. A tuned engine comes close to the floors, and so they give the most
-# useful rule in this subject. A pass writes one token for a user, and cannot be quicker than
-# reading the weights, so
+# Both columns are floors. The real passes took longer, perhaps several times longer, and their
+# times jump about, because PyTorch's matrix routines are tuned for many rows and do not reach the
+# speed of memory with a few. That adds to the fixed cost. A tuned engine comes close to the floors,
+# and so they give the most useful rule in this subject. A pass writes one token for a user, and
+# cannot be quicker than reading the weights, so
 #
 # > tokens per second, for one user ≤ memory bandwidth ÷ bytes of weights
 #
@@ -366,8 +366,8 @@ def attend_over_cache(
 # - `attend` is called with four arguments, but `attend_over_cache` takes six.
 #   `partial(attend_over_cache, cache, positions)` makes a function that has the first two filled
 #   in.
-# - `rows` lists the new tokens whose logits we want. Only the last one's say what comes next, so
-#   `logits` has the shape `[1, vocabulary]`.
+# - `rows` lists the new tokens whose logits we want. We need only the last token's logits, since
+#   those say what comes next, so `logits` has the shape `[1, vocabulary]`.
 #
 # For a prompt of three tokens, the passes feed the positions `[0, 1, 2]`, then `[3]`, then `[4]`.
 # The last token of an answer is never fed, since nothing has to follow it.
@@ -435,8 +435,8 @@ def generate(model: Decoder, jobs: list[Job]) -> Run:
 # Every stage of the course must give exactly the tokens of Hugging Face's own `generate`. We call
 # that **parity**, and check it live. Requests are lettered A, B, C.
 #
-# Two of the prompts are Japanese, where one character can take several tokens. An English model has
-# little to say in reply, but it must be the same little. A `�` is a character that the limit cut in
+# Two of the prompts are Japanese, where one character can take several tokens. An English model's
+# replies will make no sense, but they must still match. A `�` is a character that the limit cut in
 # half.
 
 # %%
@@ -502,7 +502,8 @@ print(f"Users that would fit, holding 300 tokens each: {spare // (300 * slot_byt
 # PyTorch has a fast attention function built in, with an option for the causal mask. Someone uses
 # it in place of ours. They test it on whole prompts, and it agrees. But in their server, the first
 # token of each answer is right, and the rest is nonsense. The cell compares the two functions on
-# five keys. What is wrong?
+# five keys. What does ours get as an argument that theirs does not, and what must theirs be
+# assuming?
 
 
 # %%
@@ -517,6 +518,9 @@ for name, new in [("prefill", slice(0, 5)), ("decode", slice(4, 5))]:
     ours = attention(q[new], k, v, torch.arange(5)[new], 0.3)
     error = (built_in_attention(q[new], k, v, 0.3) - ours).abs().max()
     print(f"{name}: differs from ours by {error:.4f}")
+print(
+    f"Its decode returns the first token's value: {built_in_attention(q[4:], k, v, 0.3).allclose(v[:1])}"
+)
 
 # %% [markdown]
 # <details><summary>Answer</summary>

@@ -96,15 +96,18 @@ print(
 )
 
 # %% [markdown]
-# Sixteen users cost far less than sixteen times one. (The curve may have a step at its very start.
-# PyTorch has a special routine for a single row, and its general one is slow for a few.)
+# Sixteen users cost far less than sixteen times one. Your curve may well be steepest at its very
+# start. That step comes from PyTorch, and not from the hardware: it has a special routine for a
+# single row, and its general one has a higher fixed cost. Look at the part after the step, where
+# each further user adds only a small fraction of what the first one cost.
 #
 # It does not stay free for ever. Each user adds arithmetic, and at some size the arithmetic takes
-# longer than the reading. From there on the pass is **compute-bound**, and its time rises in step
-# with the users. A small CPU gets there with about ten users. A data-centre GPU has far more
-# arithmetic for each byte of bandwidth, and gets there with 150 or more. Below that size, every
-# empty place in the batch is throughput thrown away. This is why the whole course is about fitting
-# more users into a pass.
+# longer than the reading. From there on the pass is **compute-bound**, and the cost for each user
+# has stopped falling much. The slope at the right of the picture is that cost of arithmetic. A
+# small CPU gets there with ten or twenty users. A data-centre GPU has far more arithmetic for each
+# byte of bandwidth, and gets there with 150 or more. Below that size, every empty place in the
+# batch is throughput thrown away. This is why the whole course is about fitting more users into a
+# pass.
 #
 # ## Part 1: `left_pad`
 #
@@ -234,6 +237,7 @@ def next_column(mask: Tensor, chosen: Tensor, is_done: Tensor) -> tuple[Tensor, 
 
     mask: [users, columns], from the last pass. chosen: [users], the token that it chose for each.
     is_done: [users] of booleans. A user who is done gets PAD, and a 0 in the mask.
+    Return new tensors, and leave the arguments as they are.
 
     >>> mask, is_done = torch.tensor([[1, 1], [0, 1]]), torch.tensor([True, False])
     >>> token_ids, mask = next_column(mask, torch.tensor([4, 9]), is_done)

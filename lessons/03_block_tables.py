@@ -492,13 +492,6 @@ print(f"It called the pool {llm.calls['allocator']} times, and `grow` {llm.calls
 print(course.credit("BlockPool", "grow"))
 
 # %% [markdown]
-# The engine's own slot mapping is the same two lines as ours. It does all sequences at once, so
-# `tables` has a row for each sequence, and `owners` says which sequence each token belongs to.
-
-# %%
-learn.show_source("minipaged.runner.runner:flatten", start="logical_blocks, offsets", stop="return")
-
-# %% [markdown]
 # ## Bug hunt
 #
 # This server frees a request's blocks when it finishes, and also when its user hangs up. It runs

@@ -588,7 +588,8 @@ learn.show(figure, "4_pointer_offsets")
 # Use a `while` loop over the blocks, since some versions of the interpreter cannot `range` over a
 # number that was loaded from memory.
 #
-# The visible keys need *two* masks. One is on the loads, to keep NaN out of the tiles. The other is
+# The visible keys need *two* masks. One is on the loads, to keep NaN out of the tiles. It must
+# broadcast against the offsets, `[BLOCK_SIZE, HEAD_SIZE]`, so it has to be a column. The other is
 # on the scores, since a key that was loaded as 0 has a score of 0, and that would still get a
 # weight.
 #

@@ -468,8 +468,9 @@ learn.show(pictures.timelines({f"A pool of {tight} blocks": squeezed}), "5_preem
 #
 # Here is the finished minipaged engine, with the pool and `grow` from lesson 3, `flatten` and the
 # kernel from lesson 4, and this lesson's scheduler, all in place of its own. We record the run.
-# Step through it with the buttons or the arrow keys. A still picture of one step comes first, for
-# viewers that do not run scripts.
+# Step through it with the buttons or the arrow keys. (A script saves the player as a page in
+# `figures/`. Open that in a browser.) A still picture of one step comes first, for viewers that do
+# not run scripts.
 
 # %%
 from minipaged.trace import record
@@ -517,10 +518,15 @@ print(ladder)
 learn.show(pictures.ladder(ladder), "5_ladder")
 
 # %% [markdown]
-# Block tables buy memory, and no speed by themselves. Speed comes from sharing each reading of the
-# weights among more tokens. Padded batches do some of that, and spend part of the gain on PAD. The
-# flat batch wastes no row, and the scheduler keeps it full. Rungs that are close can swap places
-# from run to run.
+# Two rungs need a word. Padded batches look good on memory, but only because we count their cache
+# as it grows; a real server would have to reserve a context for every row, as in lesson 1. And
+# "interleaved, unpaged" is taking turns on Transformers' own cache, with room reserved for a guess
+# at each answer's length.
+#
+# Block tables buy memory with no reserve at all, and no speed by themselves. Speed comes from
+# sharing each reading of the weights among more tokens. Padded batches do some of that, and spend
+# part of the gain on PAD. The flat batch wastes no row, and the scheduler keeps it full. Rungs that
+# are close can swap places from run to run.
 #
 # The last rung schedules exactly as we do, so why is it so far ahead? Lesson 1 showed that a decode
 # pass cannot be quicker than reading the weights, and that PyTorch's passes take well over that.

@@ -497,9 +497,10 @@ learn.show(trace, "6_beams")
 learn.show_source("minipaged.memory.manager:BlockManager.grow")
 
 # %% [markdown]
-# Its lookup is ours too, but for the key. A whole prefix makes a long key, so the engine gives each
-# cached prefix a number. A block's key is then its own tokens, plus the number of the prefix before
-# it. `first_wanted_logits()` is the position of the prompt's last token, which is rule 3.
+# Its lookup works like ours, with a different key. A whole prefix makes a long key, so the engine
+# gives each cached prefix a number. A block's key is then its own tokens, plus the number of the
+# prefix before it. `first_wanted_logits()` is the position of the prompt's last token, which is
+# rule 3.
 
 # %%
 learn.show_source("minipaged.memory.manager:BlockManager.find_prefix")
@@ -677,4 +678,10 @@ report(f"In a pool of {tight}", generate(model, crowd, num_blocks=tight))
 # Lesson 7 asks whom to admit when memory is short, and what else we could do with those who are
 # preempted.
 #
-# In the workbook, `my_engine` now has a prefix cache: add `--prefix-caching` to its command.
+# In the workbook, `my_engine` now has a prefix cache. Run this with and without its last option,
+# and compare the tokens computed. The small budget makes the second prompt start after the first
+# one's blocks are in the cache.
+#
+# ```sh
+# python -m my_engine "One two three four five six seven eight nine" "One two three four five six seven eight ten" --block-size 4 --budget 4 --prefix-caching
+# ```

@@ -386,9 +386,11 @@ print(f"Swaps: {llm.engine.stats().swaps}.")
 learn.show(trace, "7_swap")
 
 # %% [markdown]
-# Here are the engine's `swap_out` and `swap_in`. As in lesson 6, they copy nothing themselves, and
-# only note each copy down as a `Move`. `hits` are the blocks that the prefix cache still has, which
-# need not come back from the host. (`-(-a // b)` is a short way to divide and round up.)
+# In the engine, our `swap_out` is called `evict`, which means taking a victim's blocks. Our
+# `swap_in` is part of `admit`, which gives a waiting sequence its blocks. As in lesson 6, they copy
+# nothing themselves, and only note each copy down as a `Move`. `hits` are the blocks that the
+# prefix cache still has, which need not come back from the host. (`-(-a // b)` is a short way to
+# divide and round up.)
 
 # %%
 learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict", stop="def fork")
@@ -416,8 +418,9 @@ learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict
 #
 # A slot that holds no token is then one of three things. It is *reserved for later* if its token
 # will come. It is *internal* waste if it was reserved for a token that never comes. And it is
-# *external* waste if it is lost to the allocator's rounding, or lies in a hole. We send more
-# requests than any of the servers can handle, and look at their memory.
+# *external* waste if it lies outside every reservation: in a hole, or in the part that the
+# allocator added by rounding up, which the request never asked for. We send more requests than any
+# of the servers can handle, and look at their memory.
 #
 # **Predict.** The third server knows the future. How much of its memory holds tokens?
 
@@ -444,7 +447,10 @@ learn.show(pictures.memory_shares("Where KV memory goes", bars), "7_waste")
 # %% [markdown]
 # With this allocator, even knowing the future fills less than half of the memory. A request holds
 # its final size from its very first token, and that size is rounded up. Paging fills nearly all of
-# it, and so fits about twice as many requests in a batch. That is the paper's result.
+# it, and so fits about twice as many requests in a batch. That is the paper's result. (The paper
+# does not say how paging's last 3.7% divides, so its bar draws that as the plain remainder. As
+# lesson 3 showed, it is not fragmentation between blocks. It is the empty ends of last blocks, and
+# free blocks that are too few for the next prompt.)
 #
 # Our three reserving servers do a few points better than the paper's, probably because our made-up
 # lengths have more very long requests than its real ones. We could tune the lengths until the rows
@@ -544,16 +550,17 @@ learn.show(pictures.curves(*labels, slowness, log_x=True), "7_swap_or_recompute"
 # requests leave large blocks mostly empty.
 #
 # In the second, swapping is slow with tiny blocks, and otherwise about the same as recomputing.
-# (Both lines rise on the right, because large blocks waste memory, and fewer requests fit.) That
-# recomputing does so well may be a surprise, since it sounds so wasteful. But it is one prefill,
-# which does many tokens for each reading of the weights, while a swap has to send every byte over
-# the slow link to the host and back. Recomputing also needs no second pool, so it is the default
-# here, and today's vLLM preempts in no other way.
+# (Both lines rise on the right, because large blocks waste memory, and fewer requests fit.)
+# Recomputing sounds wasteful, so why is it no worse? It is one prefill, which does many tokens for
+# each reading of the weights. A swap is not free either, as it sends every byte to the host and
+# back. And both are small beside the time that the victim spends waiting for blocks. Recomputing
+# also needs no second pool, so it is the default here, and today's vLLM preempts in no other way.
 #
 # ## Bug hunt
 #
 # This swap was written for a GPU, where it works. The same code is then run on a CPU, and answers
-# go wrong after every preemption. What is wrong?
+# go wrong after every preemption. PyTorch's manual says that `to` returns the tensor itself if it
+# is already on that device. What is wrong?
 
 # %%
 pool_keys = torch.tensor([[1.0, 1.0], [2.0, 2.0]])  # two blocks, of which the victim holds block 0
@@ -627,7 +634,8 @@ learn.check(learned_guess)
 # <details><summary>Answer</summary>
 #
 # 800 MB takes 32 ms each way, so 64 ms, plus a fixed cost for each block. Recomputing takes 125 ms.
-# The two are close enough that simplicity can decide.
+# Swapping is quicker here, but the difference is only a pass or two, in an answer that takes
+# hundreds. So simplicity can decide.
 #
 # </details>
 #
@@ -644,4 +652,9 @@ for count in (250, 500, 1000):
 # Past its knee, even a paged server only grows its queue, and everybody's time is wasted. A real
 # one must be able to say no, and a real service needs more than one. That is lesson 8.
 #
-# In the workbook, `my_engine` can now swap: add `--swap-blocks 64` to its command.
+# In the workbook, `my_engine` can now swap. Run this with and without its last option, and compare
+# the tokens computed. The pool is small, so that somebody is preempted.
+#
+# ```sh
+# python -m my_engine "The capital of France is" "Once upon a time," --num-blocks 3 --swap-blocks 8
+# ```

@@ -492,9 +492,8 @@ for ranks in range(1, 1 + min(2, model.shape.kv_heads)):
 learn.check_parity(split, brief=True)
 
 # %% [markdown]
-# The tokens are the same, and each rank holds its share. It is no faster here, because both ranks
-# use the same cores and the same memory, and now they also wait for each other twice in every
-# layer.
+# The tokens are the same, and each rank holds its share. Here it is slower, because both ranks use
+# the same cores and the same memory, and now they also wait for each other twice in every layer.
 #
 # On GPUs it is different, since each rank brings its own memory and its own bandwidth. Splitting
 # then buys three things:
@@ -512,8 +511,9 @@ learn.check_parity(split, brief=True)
 # ## Bug hunt
 #
 # This server streams each answer from a generator. It works for hours, but it refuses more and more
-# requests. In the end it refuses all of them, while doing nothing at all. A restart cures it. What
-# is wrong?
+# requests. In the end it refuses all of them, while doing nothing at all. A restart cures it.
+# (`close` ends a generator by raising an exception inside it, at the `yield` where it is paused.)
+# What is wrong?
 
 # %%
 from collections.abc import Iterator

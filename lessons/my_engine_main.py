@@ -5,6 +5,8 @@ import json
 import os
 import sys
 
+import torch
+
 from . import STAND_INS
 from .block_tables import Memory, PagedCache
 from .continuous_batching import Engine, schedule
@@ -26,7 +28,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--num-blocks", type=positive, default=256)
     parser.add_argument("--block-size", type=positive, default=16)
     parser.add_argument("--budget", type=positive, default=256, help="the most tokens in a pass")
-    parser.add_argument("--triton", action="store_true", help="use lesson 4's Triton kernel")
+    parser.add_argument("--triton", action="store_true", help="very slow without a GPU")
     parser.add_argument("--json", action="store_true", help="print token ids and counts")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--prefix-caching", action="store_true", help="after lesson 6")
@@ -59,7 +61,8 @@ def main() -> None:
     options = read_options()
     if STAND_INS:
         print(f"The reference stands in for: {', '.join(STAND_INS)}.", file=sys.stderr)
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # before Transformers imports Triton
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # before Transformers imports Triton
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # Transformers reads the files and cuts text into tokens. All the arithmetic is ours.

@@ -179,6 +179,7 @@ class BlockPool:
     ("heapq.heappop(self.heap)", "self.heap[0]", "`num_free` is"),
     ("heappush(self.heap, block)", "heappush(self.heap, len(self.heap))", "still holds"),
     ("raise MemoryError", "return None", "must raise MemoryError"),
+    ("self.heap", "self.free", "hides the method"),
     ("self.heap = ", "BlockPool.heap = ", "share their state"),
 )
 answer(
@@ -334,6 +335,7 @@ def triton_walk(
     (", ok[:, None], 0.0", "", "Mask the load"),
     ("tl.load(block_table + start // BLOCK_SIZE)", "start // BLOCK_SIZE", "in the table"),
     ("start < position + 1", "start < position", "Walk every block"),
+    ("ok[:, None]", "ok", "must be a column"),
     ("start += BLOCK_SIZE", "pass", "never ends"),
     ("tl.exp(s - top)", "tl.exponent(s)", "AttributeError at `p = tl.exponent(s)`"),
 )
@@ -380,7 +382,11 @@ def grow_or_preempt(running, waiting, memory):
     ("while sequence", "if sequence", "try `grow` again"),
     ("memory.free(running[-1])", "pass", "memory.free"),
     ("running[-1]", "running[running.index(sequence)]", "even if another"),
-    ("sequence in running and not", "running and not", "went wrong"),
+    (
+        "sequence in running and not",
+        "running and not",
+        "no longer running",
+    ),
 )
 answer(
     "CountingPool",
@@ -429,6 +435,7 @@ def copy_on_write(sequence, pool, cache):
     ("(cache.keys, cache.values)", "[cache.keys]", "values as well"),
     ("pool.free(table[at])", "pass", "Give up the hold"),
     (" > 1", " > 0", "only holder"),
+    ("tensor[:, new, :n] = tensor[:, table[at], :n]", "tensor[new] = tensor[table[at]]", "layer"),
     ("table[at]", "table[-1]", "last block"),
 )
 answer(
@@ -448,6 +455,7 @@ def look_up_prefix(sequence, block_of, pool, block_size):
     ("(len(ids) - 1)", "len(ids)", "last token"),
     ("ids[: (", "ids[i * block_size : (", "whole prefix"),
     ("pool.share(block)", "pass", "pool.share"),
+    ("block_of.__contains__", "block_of.get", "Block 0"),
     ("= block_size * len", "= len", "tokens, not blocks"),
 )
 answer(

@@ -123,6 +123,7 @@ WRONG = [
         lambda p, a, g, c: ((r := min(p + g, c)) - p - a, 2 ** r.bit_length() - r),
         "already a power",
     ),
+    ("learned_guess", lambda p, pc: sorted(p)[math.ceil(len(p) * (pc / 100)) - 1], "not exact"),
     ("heads_per_rank", lambda h, kv, n: [len(range(r, kv, n)) for r in range(n)], "query heads"),
 ]
 

@@ -3,6 +3,7 @@
 Some are in no lesson any more. They are still graded, in notebooks of the first release.
 """
 
+import math
 from collections.abc import Callable
 from random import Random
 from typing import Any, NamedTuple
@@ -132,6 +133,12 @@ def _cached_tokens(prompt: list[int], earlier: list[int], size: int) -> int:
 def _blocks_alike(prompt: list[int], earlier: list[int], size: int) -> int:
     ends = range(size, len(prompt), size)
     return sum(size for n in ends if prompt[n - size : n] == earlier[n - size : n])
+
+
+def _past_answers(rng: Random) -> tuple[list[int], int]:
+    if rng.random() < 0.05:  # 28 / 100 * 25 is a little over 7 in floating point
+        return rng.sample(range(1, 99), 25), rng.choice([28, 56])
+    return _numbers(rng, 1, 300, rng.randint(4, 12)), rng.randint(1, 100)
 
 
 def _learned_guess(past: list[int], percent: int) -> int:
@@ -351,11 +358,14 @@ EXERCISES = {
     ),
     "learned_guess": Exercise(
         7,
-        lambda rng: (_numbers(rng, 1, 300, rng.randint(4, 12)), rng.randint(1, 100)),
+        _past_answers,
         _learned_guess,
         {
             "The past lengths are not in order: sort them first.": (
                 lambda past, percent: past[_blocks_for(percent * len(past), 100) - 1]
+            ),
+            "A float such as 0.28 is not exact, so `ceil` can go one too far. Divide last.": (
+                lambda past, percent: sorted(past)[math.ceil(percent / 100 * len(past)) - 1]
             ),
             "The nth smallest length is at index n - 1.": (
                 lambda past, percent: sorted(past)[_blocks_for(percent * len(past), 100)]

@@ -14,7 +14,7 @@ LONGEST_SHOWN = 240  # characters
 
 def brief(value: Any) -> str:
     if isinstance(value, Tensor):
-        if value.numel() > 24:
+        if value.numel() > 24 or value.dim() > 4:
             return f"a tensor of shape {list(value.shape)}"
         numbers = value.double().round(decimals=4) if value.is_floating_point() else value
         return f"tensor({numbers.tolist()})"
@@ -94,7 +94,7 @@ def _tensor_difference(what: str, ours: Tensor, right: Tensor) -> str | None:
     is_wrong = ~torch.isclose(ours, right, tolerance, tolerance, equal_nan=True)
     if not is_wrong.any():
         return None
-    if right.numel() <= 24:
+    if right.numel() <= 24 and right.dim() <= 3:
         return _both(what, ours, right)
     index = is_wrong.nonzero()[0].tolist()
     number, right_number = ours[tuple(index)].item(), right[tuple(index)].item()

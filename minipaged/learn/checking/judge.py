@@ -65,16 +65,25 @@ class Judge:
         if outcome.failure:
             return outcome.failure.message
         case = self.cases[index]
-        if index not in self._expected:
-            self._expected[index] = self.right(copy.deepcopy(case))
-        for what, right in self._expected[index].items():
+        for what, right in self._expect(index).items():
             if found := difference(what, outcome.seen.get(what), right):
                 if what not in case:
                     return found[0].upper() + found[1:]
-                if difference(what, case[what], right) is None:
-                    return f"It changed `{what}`, which it should leave as it is here: {found}"
+                if self._is_never_changed(what):
+                    return f"It changed `{what}`, which it should leave as it is: {found}"
                 return f"Afterwards, {found}"
         return None
+
+    def _expect(self, index: int) -> dict[str, Any]:
+        if index not in self._expected:
+            self._expected[index] = self.right(copy.deepcopy(self.cases[index]))
+        return self._expected[index]
+
+    def _is_never_changed(self, name: str) -> bool:
+        pairs = (
+            (case[name], self._expect(i).get(name, case[name])) for i, case in enumerate(self.cases)
+        )
+        return not any(difference(name, *pair) for pair in pairs)
 
     def _diagnose(
         self, answer: Trial, first: Outcome, index: int, mistakes: Iterable[tuple[str, Trial]]

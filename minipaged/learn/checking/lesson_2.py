@@ -29,7 +29,8 @@ def _run_positions(positions_of: Any, _: Any, case: Case) -> dict[str, Any]:
     result = seen["the result"]
     if isinstance(result, Tensor) and result.shape == is_pad.shape:
         if ((result < 0) | (result >= is_pad.shape[1]))[is_pad].any():
-            raise Wrong("A PAD's position must lie between 0 and columns - 1 too.")
+            rule = "A PAD's position must lie between 0 and columns - 1 too"
+            raise Wrong(f"{rule}, but the result is {result.tolist()}.")
         seen["the result"] = result.masked_fill(is_pad, 0)
     return {"the result, with 0 for each PAD,": seen.pop("the result"), **seen}
 

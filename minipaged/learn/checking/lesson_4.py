@@ -119,11 +119,12 @@ def _plan(draw: Draw) -> Case:
 
 
 def _query_for_triton(draw: Draw) -> Case:
+    """No tile is square, so a mask along the wrong axis raises rather than broadcasts."""
     block_size = [2, 2, 4, 2, 8, 4][draw.size - 1]
     length = draw.randint(block_size + 1, 3 * block_size) if draw.size > 1 else draw.randint(2, 3)
-    case = _paged_sequence(draw, 1, length, block_size, head_size=[2, 4, 2, 8, 2, 4][draw.size - 1])
+    case = _paged_sequence(draw, 1, length, block_size, head_size=[4, 4, 2, 8, 2, 8][draw.size - 1])
     case["position"] = case.pop("context_len") - 1
-    case["q"] *= case.pop("scale")
+    case["query, for each head"] = case.pop("q") * case.pop("scale")
     del case["block_table"][blocks_for(length, block_size) :]
     return case
 
@@ -156,7 +157,7 @@ def _run_triton(_: Any, lesson: Any, case: Case) -> dict[str, Any]:
         None, None, None, torch.tensor([0, 1]), torch.tensor([case["position"] + 1]), tables
     )
     with _no_load_after(tables):
-        output = lesson.triton_attention(case["q"], keys, values, batch, 1.0)
+        output = lesson.triton_attention(case["query, for each head"], keys, values, batch, 1.0)
     return {"the output of all heads' programs": output, "keys": keys, "values": values}
 
 
@@ -348,6 +349,11 @@ CHECKS = {
             ),
             Mistake("Divide `mixed` by `total` at the end.", "mixed / total", "mixed"),
             Mistake(_STARTING_BEST, 'mixed = float("-inf")', "mixed = 0.0"),
+            Mistake(
+                "The mask of a load must be a column, with one entry for each slot: `[:, None]`.",
+                "mask=visible[:, None]",
+                "mask=visible",
+            ),
         ],
         run=_run_triton,
         num_cases=18,

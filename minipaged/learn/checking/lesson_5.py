@@ -51,6 +51,18 @@ def _running(draw: Draw) -> Case:
     return {"running": draw_queues(draw, 0)["running"], "budget": draw.up_to_size(per_size=3)}
 
 
+def _victims_grow_again(if_own_victim: str) -> Mistake:
+    loop = f"""    for sequence in list(running):
+        while running and not memory.grow(sequence):
+            waiting.appendleft(running.pop())
+            memory.free(waiting[0])
+            if waiting[0] is sequence:
+                {if_own_victim}
+    index = len(running)"""
+    hint = "A victim is no longer running, so it must not `grow` again in this pass."
+    return Mistake(hint, "    index = 0", loop)
+
+
 CHECKS = {
     "admit": Check(
         _newcomers,
@@ -152,12 +164,7 @@ CHECKS = {
                 "waiting.appendleft(victim)",
                 "waiting.appendleft(victim)\n            index += 1",
             ),
-            Mistake(
-                "A victim is no longer running, so it must not `grow` later in the loop.",
-                "while index < len(running):\n        if memory.grow(running[index]):",
-                "everyone = list(running)\n    while index < len(everyone):\n"
-                "        if memory.grow(everyone[index]) or everyone[index] not in running:",
-            ),
+            *map(_victims_grow_again, ["break", "pass"]),
         ],
         run=run_on_queues,
         generate=generate_with_preemption,

@@ -98,8 +98,9 @@ CHECKS = {
             ),
             Mistake(
                 "The cache's first axis is the layer. The block is the second.",
-                "[:, own] = cache.keys[:, shared]",
-                "[own] = cache.keys[shared]",
+                "[:, own] = cache.keys[:, shared]\n"
+                "    cache.values[:, own] = cache.values[:, shared]",
+                "[own] = cache.keys[shared]\n    cache.values[own] = cache.values[shared]",
             ),
             Mistake(
                 "If a copy is needed and no block is free, return False.",
@@ -157,6 +158,11 @@ CHECKS = {
                 "`num_computed` counts tokens, not blocks.",
                 "num_computed = end",
                 "num_computed += 1",
+            ),
+            Mistake(
+                "Block 0 is a block too: test for a miss with `in`, or with `is None`.",
+                "prefix not in block_of",
+                "not block_of.get(prefix)",
             ),
         ],
         run=_run_look_up,

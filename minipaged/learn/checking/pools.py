@@ -28,6 +28,9 @@ def run_calls(pool_class: Any, _: Any, case: Case) -> dict[str, Any]:
     pool = pool_class(num_blocks)
     blocks: dict[str, int] = {}
     counts: Counter[int] = Counter()
+    for name in ("allocate", "free", "share", "count"):
+        if not callable(getattr(pool, name, print)):
+            raise Wrong(f"Your attribute `self.{name}` hides the method `{name}`. Rename it.")
     _require_counts(pool, counts, num_blocks, "At the start")
     for call in case["calls"]:
         if call.startswith("share"):

@@ -49,7 +49,7 @@ def model(
     _shape(sheet, STREAM, 6.36, stream)
     sheet.node(STREAM, 6.7, 1.6, TALL, "RMSNorm")
     sheet.arrow((STREAM + 0.8, 6.7), (2.8, 6.7))
-    sheet.node(3.6, 6.7, 1.6, TALL, "head")
+    sheet.node(3.6, 6.7, 1.6, TALL, "lm_head")
     sheet.arrow((4.4, 6.7), (5.0, 6.7))
     sheet.heading(5.1, 6.7, "logits")
     _shape(sheet, 5.55, 6.7, f"[tokens, {vocabulary}]")

@@ -22,14 +22,14 @@ def padded_batch(run: "Run") -> Any:
         axes.text(-0.3, request + 0.5, letter(request), ha="right", va="center", weight="bold")
         for x, is_real in enumerate(row):
             index = sum(row[:x])
-            look = {"facecolor": tint(request, 0.7 if index < len(prompt) else 0.3)}
+            look = {"facecolor": tint(request, 0.3 if index < len(prompt) else 0.7)}
             box(axes, x + 0.03, request + 0.05, 0.94, 0.9, **(look if is_real else PADDING))
             if is_real:
                 style.token(axes, x + 0.5, request + 0.5, labels[index], width + 1)
     style.canvas(axes, width, len(mask), left=-1)
     cells = width * len(mask)
     style.title(axes, f"{cells - sum(map(sum, mask))} of {cells} cells are PAD")
-    style.legend(figure, {"prompt": {"tint": 0.7}, "answer": {"tint": 0.3}, "PAD": PADDING})
+    style.legend(figure, {"prompt": {"tint": 0.3}, "answer": {"tint": 0.7}, "PAD": PADDING})
     return figure
 
 

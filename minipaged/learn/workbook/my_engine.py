@@ -98,6 +98,7 @@ def _without_clashes(
     kept, new_names = [], {}
     for statement in statements_of([source]):
         own_imports = _split_import(statement)
+        is_written = {meanings.get(name) for name in statement.binds} == {statement.fingerprint}
         for name in sorted(statement.binds - {part, "*"}):
             meaning = own_imports.get(name, statement.fingerprint)
             if name not in new_names:
@@ -106,7 +107,7 @@ def _without_clashes(
             if name in own_imports:
                 renamed = f"{meaning.split(' as ')[0]} as {new_names[name]}"
                 imports[new_names[name]] = meaning if new_names[name] == name else renamed
-        if not own_imports:
+        if not own_imports and not is_written:  # two parts may share a helper
             kept.append(statement.source)
     source = "\n\n\n".join(kept)
     for name, new_name in new_names.items():
