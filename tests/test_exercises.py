@@ -11,7 +11,9 @@ import torch
 from typer.testing import CliRunner
 
 from harness import ROOT
+from minipaged import learn
 from minipaged.cli import app
+from minipaged.learn.checking.compare import difference
 from minipaged.learn.exercises import grade
 from minipaged.learn.lesson_files import LESSONS, lesson_path
 from minipaged.learn.specifications import EXERCISES
@@ -212,9 +214,16 @@ def test_any_other_answer_fails_without_raising(answer):
     assert grade("tokens_fed", answer).status == "failed"
 
 
-def test_a_large_tensors_hint_names_a_number_that_differs():
-    hint = grade("last_logits", lambda x, mask: RIGHT["last_logits"](x, mask) + (len(x) > 4)).hint
-    assert "tensor([[" in hint.splitlines()[-1] or "numbers differ" in hint
+def test_in_a_lesson_an_answer_may_be_a_partial(capsys):
+    answer = functools.partial(RIGHT["pad_cells"])
+    exec("learn.check(pad_cells)", {"learn": learn, "pad_cells": answer})
+    assert capsys.readouterr().out == "pad_cells: passed.\n"
+
+
+def test_the_hint_for_a_large_tensor_names_a_number_that_differs():
+    ours, right = torch.zeros(2, 6, 6).unbind()
+    ours[4, 1] = 3
+    assert difference("x", ours, right) == "x[4, 1] is 3, but should be 0 (1 of 36 numbers differ)."
 
 
 def filled_in(tmp_path, *cells, encoding="utf-8"):

@@ -304,6 +304,9 @@ def test_a_later_format_is_refused_by_name(folder):
 def test_a_folder_with_no_lessons(tmp_path):
     with pytest.raises(ValueError, match="has no lessons"):
         invoke("check", tmp_path)
+    (tmp_path / "03_block_tables.ipynb").write_text("{")
+    with pytest.raises(ValueError, match=r"Cannot read .*03_block_tables"):
+        invoke("check", tmp_path)
 
 
 @pytest.fixture
@@ -340,7 +343,7 @@ def test_my_engine_keeps_each_parts_helpers_apart(folder, import_my_engine):
         mine.step()
     assert sequence.token_ids == jobs[0].prompt + expected[0]
     text = (folder / "my_engine/block_tables.py").read_text("utf-8")
-    assert text.count("# Yours, from") == text.count("# The reference's") == 2
+    assert text.count("# Yours.") == text.count("# The reference's") == 2
     assert not any(
         re.search("(import|from) minipaged", data.decode())
         for p, data in contents(folder / "my_engine").items()

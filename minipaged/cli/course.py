@@ -45,7 +45,7 @@ def ladder(
     """Measure every stage of the course on the same requests."""
     from minipaged import learn
 
-    course = learn.Course(workbook)
+    course = learn.Course(workbook) if workbook else None
     print(learn.climb_ladder(learn.load(model), repeats, course))
 
 

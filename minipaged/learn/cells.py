@@ -34,7 +34,7 @@ def split_script(text: str) -> list[Cell]:
 
 def read_code(path: Path) -> list[str]:
     """The code cells of a learner's script or notebook."""
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         with explain_failure(f"Cannot read {path} as a Python script"):
             text = decode_source(path.read_bytes())
         # Every cell, since Python also runs code that was typed under a markdown cell's comments.

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from minipaged.api.llm import LLM
-from minipaged.learn import baselines
+from minipaged.learn import baselines, syllabus
 from minipaged.learn.course import Course
 from minipaged.learn.decoder import Decoder, Job
 from minipaged.learn.run import Run, differences, run_engine
@@ -66,6 +66,9 @@ def climb_ladder(model: Decoder, repeats: int = 1, course: Course | None = None)
         "5  continuous batching": partial(lesson(5).generate, **pool),
         "   the engine": partial(run_engine, llm),
     }
+    if course:
+        parts = [part for number in range(1, 6) for part in syllabus.parts(number).values()]
+        print(course.credit(*(part.name for part in parts if not part.needs_triton)), end="\n\n")
     runs: dict[str, list[Run]] = {stage: [] for stage in stages}
     for generate in stages.values():
         generate(model, [Job(jobs[0].prompt, 2)])  # warm up

@@ -44,8 +44,7 @@ class RunningLesson(Course):
             raise ValueError(f"Lesson {self._number} has no part called {name!r}.")
         part = syllabus.parts(self._number)[name]
         attempt = attempt_at_part(part, statements_of(self._code()))
-        where = self._script.name if self._script else "your notebook"
-        result = Result(self._number, CHECKER.verdict(name, attempt), attempt, where)
+        result = Result(self._number, CHECKER.verdict(name, attempt), attempt)
         self._results[name] = result
         self._modules.clear()  # one of them may hold an earlier attempt
         if attempt and self._shell and self._folder:

@@ -48,14 +48,16 @@ class Folder:
 
     def files(self, lesson: int) -> list[Path]:
         """Its script, its notebook and any copies of them, the last saved first."""
-        paths = [p for p in self.path.glob(f"{lesson:02}_*") if p.suffix in (".py", ".ipynb")]
+        paths = [
+            p for p in self.path.glob(f"{lesson:02}_*") if p.suffix.lower() in (".py", ".ipynb")
+        ]
         return sorted(filter(Path.is_file, paths), key=lambda p: (-p.stat().st_mtime, p.name))
 
     def attempts(self, lesson: int, names: Iterable[str]) -> dict[str, list[Found]]:
         found = self._saved_attempts(self.files(lesson), [*names])
         for name, part in syllabus.parts(lesson).items():
             if name in found and (unsaved := self._unsaved(part)):
-                in_scripts = [each for each in found[name] if each.where.endswith(".py")]
+                in_scripts = [each for each in found[name] if each.where.lower().endswith(".py")]
                 found[name] = [unsaved, *in_scripts]
         return found
 
@@ -94,7 +96,7 @@ class Folder:
         return Found(attempt, f".unsaved/{path.name}") if attempt and is_current else None
 
     def _digest_of_saved(self, part: Part) -> str:
-        notebooks = [path for path in self.files(part.lesson) if path.suffix == ".ipynb"]
+        notebooks = [path for path in self.files(part.lesson) if path.suffix.lower() == ".ipynb"]
         saved = self._saved_attempts(notebooks, [part.name])[part.name]
         sources = sorted(each.attempt.source for each in saved)
         return hashlib.sha256(json.dumps(sources).encode()).hexdigest()

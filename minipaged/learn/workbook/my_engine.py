@@ -73,7 +73,7 @@ def _module(lesson: int, cells: list[Cell], results: Mapping[str, Result]) -> st
             pieces.append(cell.source)
         elif result.passed and result.attempt:
             source = _without_clashes(parts[cell], result.attempt.source, meanings, imports)
-            pieces.append(f"# Yours, from {result.where!r}.\n{source}")
+            pieces.append(f"# Yours.\n{source}")
         else:
             status = result.verdict.status
             pieces.append(f"# The reference's, since yours is: {status}.\n{cell.source}")

@@ -38,16 +38,18 @@ def results_of(folder: Folder, lesson: int, names: Iterable[str]) -> dict[str, R
 
 
 def grade_folder(path: Path) -> dict[str, Result]:
-    folder, names = Folder(path), set()
-    for file in (file for lesson in SOURCES for file in folder.files(lesson)):
-        try:
-            lesson_file = LessonFile(file)
-        except ValueError:  # `results_of` reports it, under these names
-            names.update(syllabus.exercises(int(file.name[:2])))
-            continue
-        names.update(_names_in(lesson_file))
-        if is_workbook(lesson_file.code):
-            names.update(name for lesson in SOURCES for name in _workbook_names(lesson))
+    folder, files, damaged = Folder(path), [], []
+    for lesson in SOURCES:
+        for file in folder.files(lesson):
+            try:
+                files.append(LessonFile(file))
+            except ValueError as error:  # `results_of` reports it, under its lesson's names
+                damaged.append(error)
+    names = {name for file in files for name in _names_in(file)}
+    if any(is_workbook(file.code) for file in files):
+        names.update(name for lesson in SOURCES for name in _workbook_names(lesson))
+    elif damaged:  # nothing says which edition it was, and so what it should have answered
+        raise damaged[0]
     if not names:
         raise ValueError(f"{path} has no lessons. Make some: minipaged lessons DIR --workbook")
     results: dict[str, Result] = {}
