@@ -384,7 +384,10 @@ for mark in (".", model.tokenizer.decode([PAD])):
 
 # %% tags=["exercise"]
 def pad_cells(prompt_lengths: list[int], answer_lengths: list[int]) -> int:
-    """How many cells are PAD in a batch's final grid. Both lists have one entry for each user."""
+    """How many cells are PAD in a batch's final grid. Both lists have one entry for each user.
+
+    As in the picture, an answer's last token is never fed, and has no cell.
+    """
     raise NotImplementedError
 
 

@@ -351,7 +351,11 @@ def scramble(pool: BlockPool) -> None:
 
 
 def log(
-    run: Run, fed: dict[int, int], sequences: dict[int, Sequence], block_size: int, **details: list
+    run: Run,
+    fed: dict[int, int],
+    sequences: dict[int, Sequence],
+    block_size: int,
+    **details: object,
 ) -> None:
     """Note every sequence's table, for the pictures."""
     tables = {r: (s.num_computed, list(s.block_table)) for r, s in sequences.items()}
@@ -378,7 +382,7 @@ def generate(model: Decoder, jobs: list[Job], num_blocks: int = 64, block_size: 
             sequence.token_ids.append(int(logits.argmax()))
 
             run.outputs[request].append(sequence.token_ids[-1])
-            log(run, {request: len(new_ids)}, sequences, block_size)
+            log(run, {request: len(new_ids)}, sequences, block_size, num_blocks=num_blocks)
             if run.is_done(request):
                 memory.free(sequence)
     return run

@@ -498,7 +498,7 @@ learn.show(pictures.block_reads(reads, programs, num_blocks=8), "4_block_reads")
 # **Triton** lets us write such a program in something close to Python, and compiles it for the GPU.
 # Without a GPU, its **interpreter** runs the same code on the CPU, with the right results and at no
 # useful speed. Triton exists only for Linux. Elsewhere the next cells say that they are skipped,
-# and nothing later depends on them. (That also happens if Transformers was imported before this
+# and nothing later depends on them. (They are also skipped if Transformers was imported before this
 # lesson's first cell. Then restart the notebook.)
 #
 # Triton differs from PyTorch in three ways.
@@ -568,8 +568,9 @@ learn.show(figure, "4_pointer_offsets")
 
 # %% [markdown]
 # The rest is `walk_table` and `absorb` again, but simpler, because there is only one head and one
-# query. `best` and `total` are single numbers, `mixed` is a tile `[HEAD_SIZE]`, and a block's
-# scores are a tile `[BLOCK_SIZE]`. A key is visible if its position is at most the query's.
+# query. `best` and `total` are single numbers, which can start as plain Python floats. `mixed` is a
+# tile `[HEAD_SIZE]`, and a block's scores are a tile `[BLOCK_SIZE]`. A key is visible if its
+# position is at most the query's.
 #
 # You cannot call PyTorch or your own `absorb` in here. These are the operations that you need:
 #
@@ -746,6 +747,9 @@ print(course.credit("flatten", "walk_table", "absorb"))
 #
 # It also handles a **sliding window**. Some models let a token see only the last few thousand keys,
 # and so the walk can start part of the way along the table.
+#
+# As for the other names: `steps` is `range`, `DIMS` is the head size rounded up to a power of two,
+# and `DOT` is the number format of the products. `"ieee"` asks for full precision in them.
 
 # %%
 learn.show_source("minipaged_kernels.gpu.attention:attend", start="# 3. Walk", stop="# 4. Write")
@@ -824,8 +828,9 @@ learn.check(merge_halves)
 # <details><summary>Answer</summary>
 #
 # Only to keep `exp` within the range of a float. In exact arithmetic it cancels out of `mixed /
-# total`. The order does not matter either, apart from rounding, since both are plain sums. That is
-# why a walk can be split between programs.
+# total`. The order does not matter either, apart from rounding, since both are plain sums. (Our
+# code only needs its first block to have a visible key, as minus infinity minus itself is NaN.)
+# That is why a walk can be split between programs.
 #
 # </details>
 #

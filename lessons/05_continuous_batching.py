@@ -454,7 +454,7 @@ preemptions = sum(len(step.details["preempted"]) for step in squeezed.steps)
 fed = sum(sum(step.fed.values()) for step in squeezed.steps)
 once = sum(len(job.prompt) + len(out) - 1 for job, out in zip(three, squeezed.outputs, strict=True))
 print(
-    f"\n{preemptions} preemptions. Of the {fed} tokens fed, {fed - once} were computed a second time."
+    f"\nPreemptions: {preemptions}. Of the {fed} tokens fed, {fed - once} were computed a second time."
 )
 learn.show(pictures.timelines({f"A pool of {tight} blocks": squeezed}), "5_preemption")
 
@@ -580,6 +580,7 @@ def count_victims(blocks_held: list[int], num_free: int, needed: int) -> int:
     """How many sequences must be preempted for `needed` blocks to be free in all. It may be none.
 
     blocks_held: one entry for each running sequence, from the oldest to the youngest.
+    Preempting all of them would always be enough.
     """
     raise NotImplementedError
 

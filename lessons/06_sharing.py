@@ -49,7 +49,7 @@ def report(name: str, run: Run) -> None:
     fed = sum(sum(step.fed.values()) for step in run.steps)
     tables = [step.details["tables"].values() for step in run.steps if step.fed]
     most = max(len({block for _, table in each for block in table}) for each in tables)
-    print(f"{name}: {fed} tokens computed, and at most {most} blocks of 4 held.")
+    print(f"{name}: {fed} tokens computed, and at most {most} blocks held.")
 
 
 report("Three separate requests", lesson_5.generate(model, samples))
@@ -159,12 +159,12 @@ class ForkingMemory(Memory):
 # %% tags=["build"]
 def generate_forks(model: Decoder, jobs: list[Job], memory_class: type[ForkingMemory]) -> Run:
     """For jobs whose prompts differ in their last token alone."""
-    run, cache = Run(model, jobs), PagedCache(model, num_blocks=12, block_size=4)
+    run, cache = Run(model, jobs), PagedCache(model, num_blocks=10, block_size=4)
     memory, parent = memory_class(cache), Sequence(jobs[0].prompt[:-1])
     memory.grow(parent)
     lesson_4.run_pass(model, cache, [(parent, len(parent.token_ids))])
     forks = {request: memory.fork(parent, job.prompt) for request, job in enumerate(jobs)}
-    lesson_3.log(run, {0: parent.num_computed}, forks, cache.block_size)
+    lesson_3.log(run, {0: parent.num_computed}, forks, cache.block_size, num_blocks=10)
     memory.free(parent)
 
     while active := run.active():
@@ -174,7 +174,7 @@ def generate_forks(model: Decoder, jobs: list[Job], memory_class: type[ForkingMe
         lesson_4.run_pass(model, cache, [(forks[request], 1) for request in active])
         for request in active:
             run.outputs[request].append(forks[request].token_ids[-1])
-        lesson_3.log(run, dict.fromkeys(active, 1), forks, cache.block_size)
+        lesson_3.log(run, dict.fromkeys(active, 1), forks, cache.block_size, num_blocks=10)
         for request in filter(run.is_done, active):
             memory.free(forks[request])
     return run
@@ -302,7 +302,7 @@ report("\nForked", forked)
 # %%
 prompts = [
     "You are a poet Write about rain .",
-    "You are a poet Write about snow .",
+    "You are a poet Sing about rain .",
     "You are a cook Write about rain .",
 ]
 learn.show(
@@ -492,6 +492,7 @@ learn.show(trace, "6_beams")
 # The engine's own `grow` is lesson 3's `grow` and this lesson's `copy_on_write` in one. It counts
 # the blocks for both before it takes any. It also touches no tensor. It only notes the copy down,
 # as a `Move`, and all of a step's moves are carried out together just before the forward pass.
+# (`-(-a // b)` is a short way to divide and round up.)
 
 # %%
 learn.show_source("minipaged.memory.manager:BlockManager.grow")
@@ -599,7 +600,8 @@ learn.check_parity(lesson_5.serve(engine, [job]), must_match=False)
 # It breaks rule 2. The blocks go into the cache when their tokens are *known*, before they are
 # *computed*. The first user's prompt was being computed in chunks of 4, and the user left after the
 # first chunk. The other blocks were never written, but the second user hits them and reads whatever
-# is there. Here that is NaN. On a real server, it would be some earlier user's keys and values.
+# is there. Here that is NaN, so all its logits are NaN, and `argmax` gives token 0, which in GPT-2
+# is `!`. On a real server, it would be some earlier user's keys and values.
 #
 # </details>
 #
@@ -683,5 +685,5 @@ report(f"In a pool of {tight}", generate(model, crowd, num_blocks=tight))
 # one's blocks are in the cache.
 #
 # ```sh
-# python -m my_engine "One two three four five six seven eight nine" "One two three four five six seven eight ten" --block-size 4 --budget 4 --prefix-caching
+# python -m my_engine "Here is a short story about a small brown dog." "Here is a short story about a small brown cat." --block-size 4 --budget 4 --prefix-caching
 # ```

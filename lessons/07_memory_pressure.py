@@ -52,7 +52,7 @@ def report(name: str, run: Run) -> None:
     users = max(len(step.fed) for step in run.steps)
     preemptions = sum(len(step.details["preempted"]) for step in run.steps)
     print(
-        f"{name:<22}{users} at once, {len(run.steps):>2} passes, {preemptions} preemptions, {again:>2} tokens recomputed"
+        f"{name:<22}{users} at once, {len(run.steps):>2} passes, {preemptions} preempted, {again:>2} tokens recomputed"
     )
 
 
@@ -418,9 +418,9 @@ learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict
 #
 # A slot that holds no token is then one of three things. It is *reserved for later* if its token
 # will come. It is *internal* waste if it was reserved for a token that never comes. And it is
-# *external* waste if it lies outside every reservation: in a hole, or in the part that the
-# allocator added by rounding up, which the request never asked for. We send more requests than any
-# of the servers can handle, and look at their memory.
+# *external* waste if it lies outside every reservation. That includes the holes, as in lesson 3.
+# The paper also counts the allocator's rounding here, since no request asked for those slots. We
+# send more requests than any of the servers can handle, and look at their memory.
 #
 # **Predict.** The third server knows the future. How much of its memory holds tokens?
 
@@ -431,7 +431,7 @@ PAPER = {  # % holding tokens, reserved, internal, external; requests in a batch
     "reserve max": ([20.4, 13.3, 57.3, 8.9], 7.00),
     "reserve power of two": ([26.8, 17.9, 13.6, 41.6], 9.81),
     "reserve exact": ([38.2, 25.2, 0.0, 36.6], 13.62),
-    "paged": ([96.3, 0.0, 0.0, 3.7], 30.42),  # it does not split this waste
+    "paged": ([96.3, 0.0, 0.0, 0.0], 30.42),  # it does not split the other 3.7
 }
 overload = draw_arrivals("ShareGPT", count=1000, rate=8)
 results = {system: simulate(overload, system) for system in SYSTEMS}
@@ -447,14 +447,13 @@ learn.show(pictures.memory_shares("Where KV memory goes", bars), "7_waste")
 # %% [markdown]
 # With this allocator, even knowing the future fills less than half of the memory. A request holds
 # its final size from its very first token, and that size is rounded up. Paging fills nearly all of
-# it, and so fits about twice as many requests in a batch. That is the paper's result. (The paper
-# does not say how paging's last 3.7% divides, so its bar draws that as the plain remainder. As
-# lesson 3 showed, it is not fragmentation between blocks. It is the empty ends of last blocks, and
-# free blocks that are too few for the next prompt.)
+# it, and so fits about twice as many requests in a batch. That is the paper's result. What little
+# paging leaves is the empty ends of last blocks, and free blocks that are too few for the next
+# prompt. The paper does not split that up, so its bar just ends.
 #
-# Our three reserving servers do a few points better than the paper's, probably because our made-up
-# lengths have more very long requests than its real ones. We could tune the lengths until the rows
-# agree, but then their agreement would show nothing.
+# Our three reserving servers fill a few points more of their memory than the paper's do, probably
+# because our made-up lengths have more very long requests than its real ones. We could tune the
+# lengths until the rows agree, but then their agreement would show nothing.
 #
 # ## The knee of the latency curve
 #
@@ -498,7 +497,8 @@ print(
 # still.
 #
 # So paging does not make a lightly loaded server any quicker. It moves the knee to the right, and
-# the same GPU can take that many more users.
+# the same GPU can take that many more users. The gain is somewhat less than the gain in batch size,
+# because a larger batch has more K/V to read, and so each pass takes longer.
 #
 # ## The size of a block
 #
@@ -541,13 +541,14 @@ used["kernel speed, measured, % of its best"] = {
 }
 title = "Memory holding tokens, and attention's speed"
 learn.show(pictures.curves(title, "block size", "%", used, log_x=True), "7_block_size")
-labels = "Simulated latency under overload", "block size", "seconds a token"
+labels = "Simulated latency in a burst of 120 requests", "block size", "seconds a token"
 learn.show(pictures.curves(*labels, slowness, log_x=True), "7_swap_or_recompute")
 
 # %% [markdown]
 # In the first picture, all three lines are high at around 16, which is why the paper and minipaged
-# use that size. The paper found 16 to 128 best for ShareGPT, and 16 to 32 for Alpaca, whose short
-# requests leave large blocks mostly empty.
+# use that size. (The measured line is jumpy on a busy machine, and other kernels prefer larger
+# blocks, so engines differ.) The paper found 16 to 128 best for ShareGPT, and 16 to 32 for Alpaca,
+# whose short requests leave large blocks mostly empty.
 #
 # In the second, swapping is slow with tiny blocks, and otherwise about the same as recomputing.
 # (Both lines rise on the right, because large blocks waste memory, and fewer requests fit.)
@@ -653,7 +654,8 @@ for count in (250, 500, 1000):
 # one must be able to say no, and a real service needs more than one. That is lesson 8.
 #
 # In the workbook, `my_engine` can now swap. Run this with and without its last option, and compare
-# the tokens computed. The pool is small, so that somebody is preempted.
+# the tokens computed. The pool is small, so that somebody is preempted. (This simple swap cannot be
+# combined with the prefix cache.)
 #
 # ```sh
 # python -m my_engine "The capital of France is" "Once upon a time," --num-blocks 3 --swap-blocks 8

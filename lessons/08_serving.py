@@ -316,7 +316,8 @@ learn.show_source("minipaged.api.admission:AdmissionControl", start="def admit",
 # %% [markdown]
 # We start that server here, with 4 seats and a queue of 4, and send it larger and larger bursts of
 # requests over HTTP. Services usually watch their slowest requests, so we print the **p99** of the
-# time to first token: the time that 99 in 100 requests stay within.
+# time to first token: the time that 99 in 100 requests stay within. With as few requests as ours,
+# that is about the slowest one's.
 #
 # **Predict.** What happens to that wait once the bursts are larger than eight?
 
@@ -554,6 +555,7 @@ def replicas_needed(users: int, speed: int, replica_speed: int, replica_users: i
     """For `users` at once, who each want `speed` tokens a second. A user stays on one replica.
 
     A replica makes `replica_speed` tokens a second in all, and has memory for `replica_users`.
+    It is always fast enough for one user.
     """
     raise NotImplementedError
 

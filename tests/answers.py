@@ -380,6 +380,7 @@ def grow_or_preempt(running, waiting, memory):
 """,
     ("insert(0, ", "append(", "*front*"),
     ("while sequence", "if sequence", "try `grow` again"),
+    ("sequence in running and not", "not", "no longer running"),
     ("memory.free(running[-1])", "pass", "memory.free"),
     ("running[-1]", "running[running.index(sequence)]", "even if another"),
     (

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from minipaged.cli import app
 from minipaged.learn import syllabus
 from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.statements import statements_of
 from minipaged.learn.workbook.edition import stub
 
 PARTS = syllabus.all_parts()
@@ -47,8 +48,9 @@ def fill_exercises(folder, suffix=".py"):
     for lesson, source in SOURCES.items():
         for name in syllabus.exercises(lesson):
             solutions = (source.parent / "solutions" / source.name).read_text("utf-8")
+            (solution,) = (s.source for s in statements_of([solutions]) if name in s.binds)
             check = f"learn.check({name})"
-            edit(file_of(folder, lesson, suffix), check, f"{solutions}\n{check}")
+            edit(file_of(folder, lesson, suffix), check, f"{solution}\n{check}")
 
 
 def signed(name):

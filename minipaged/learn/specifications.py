@@ -207,6 +207,9 @@ EXERCISES = {
             "A finished answer is padded too, until the longest one ends.": (
                 lambda prompts, answers: _pad_cells(prompts, [0] * len(prompts))
             ),
+            "An answer's last token has no cell, in the longest row or in any other.": (
+                lambda prompts, answers: _pad_cells(prompts, answers) + len(prompts)
+            ),
             "The prompts are padded too, to the longest of them.": (
                 lambda prompts, answers: _pad_cells([0] * len(prompts), answers)
             ),

@@ -97,6 +97,11 @@ CHECKS = {
                 "range(min(missing, 1))",
             ),
             Mistake(
+                "A prompt can need several blocks at once.",
+                "needed - len(sequence.block_table)",
+                "min(1, needed - len(sequence.block_table))",
+            ),
+            Mistake(
                 "If the pool has too few, take none at all: count before you allocate.",
                 "        return False",
                 "        sequence.block_table += [pool.allocate() for _ in range(pool.num_free)]\n"

@@ -1,6 +1,7 @@
 """The checks of lesson 5's parts."""
 
 from collections import deque
+from itertools import product, starmap
 from typing import Any
 
 from minipaged.learn.checking.check import Check, Draw, Mistake
@@ -51,9 +52,9 @@ def _running(draw: Draw) -> Case:
     return {"running": draw_queues(draw, 0)["running"], "budget": draw.up_to_size(per_size=3)}
 
 
-def _victims_grow_again(if_own_victim: str) -> Mistake:
+def _victims_grow_again(condition: str, if_own_victim: str) -> Mistake:
     loop = f"""    for sequence in list(running):
-        while running and not memory.grow(sequence):
+        while {condition} and not memory.grow(sequence):
             waiting.appendleft(running.pop())
             memory.free(waiting[0])
             if waiting[0] is sequence:
@@ -164,7 +165,7 @@ CHECKS = {
                 "waiting.appendleft(victim)",
                 "waiting.appendleft(victim)\n            index += 1",
             ),
-            *map(_victims_grow_again, ["break", "pass"]),
+            *starmap(_victims_grow_again, product(["running", "True"], ["break", "pass"])),
         ],
         run=run_on_queues,
         generate=generate_with_preemption,

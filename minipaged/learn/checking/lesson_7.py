@@ -29,7 +29,7 @@ def _generate_with_reserve(assembly: Assembly) -> Any:
 def _reservations(draw: Draw) -> Case:
     queues, guess = draw_queues(draw, 5 * draw.size), draw.up_to_size(0, per_size=2)
     earlier = [*queues["running"], *[s for s in queues["waiting"] if draw.random() < 0.3]]
-    reserved = {sequence.name: draw.up_to_size(per_size=2) for sequence in earlier}
+    reserved = {sequence.name: guess + draw.up_to_size(per_size=2) for sequence in earlier}
     reserved |= (
         {"one that has finished": draw.up_to_size(per_size=3)} if draw.random() < 0.3 else {}
     )
@@ -47,7 +47,7 @@ def _run_policy(policy_class: Any, _: Any, case: Case) -> dict[str, Any]:
         "running": running,
         "waiting": waiting,
         "memory": memory,
-        "what the running have in `reserved`": {s.name: policy.reserved.get(s) for s in running},
+        **{f"the entry for {s.name} in `reserved`": policy.reserved.get(s) for s in running},
     }
 
 

@@ -157,6 +157,7 @@ CHECKS = {
                 "max(candidates,",
                 "max(candidates[::-1],",
             ),
+            Mistake("If every replica is full, return None.", "not candidates", "False"),
         ],
         generate=_generate,
         num_cases=300,

@@ -56,7 +56,8 @@ class Folder:
     def attempts(self, lesson: int, names: Iterable[str]) -> dict[str, list[Found]]:
         found = self._saved_attempts(self.files(lesson), [*names])
         for name, part in syllabus.parts(lesson).items():
-            if name in found and (unsaved := self._unsaved(part)):
+            unsaved = self._unsaved(part) if name in found else None
+            if unsaved and unsaved.attempt not in [each.attempt for each in found[name]]:
                 in_scripts = [each for each in found[name] if each.where.lower().endswith(".py")]
                 found[name] = [unsaved, *in_scripts]
         return found
