@@ -545,10 +545,10 @@ labels = "Simulated latency in a burst of 120 requests", "block size", "seconds 
 learn.show(pictures.curves(*labels, slowness, log_x=True), "7_swap_or_recompute")
 
 # %% [markdown]
-# In the first picture, all three lines are high at around 16, which is why the paper and minipaged
-# use that size. (The measured line is jumpy on a busy machine, and other kernels prefer larger
-# blocks, so engines differ.) The paper found 16 to 128 best for ShareGPT, and 16 to 32 for Alpaca,
-# whose short requests leave large blocks mostly empty.
+# In the first picture, tiny blocks make the kernel slow, and large ones leave memory empty. The
+# measured line jumps about from run to run, so go by its trend. The compromise lies between 16 and
+# 64, and engines differ on where. The paper found 16 to 128 best for ShareGPT, and 16 to 32 for
+# Alpaca, whose short requests leave large blocks mostly empty.
 #
 # In the second, swapping is slow with tiny blocks, and otherwise about the same as recomputing.
 # (Both lines rise on the right, because large blocks waste memory, and fewer requests fit.)
