@@ -55,7 +55,7 @@ def guard(name: str, max_lines: int) -> Iterator[None]:
     def on_call(frame: FrameType, *_: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
         owner = owner_of(code.co_filename)
-        if owner == "library":
+        if owner == "library" and code.co_qualname != name:  # an answer may be made by `exec`
             return None
         is_this_answer = code.co_qualname.split(".")[0] == name
         is_borrowed = owner == "minipaged" or (owner in ("lesson", "solution") and is_this_answer)
