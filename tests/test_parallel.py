@@ -24,6 +24,7 @@ from harness import (
 from minipaged import BeamSearchParams
 from minipaged.models.base import ModelShape
 from minipaged.models.loading import Pretrained
+from minipaged.parallel import ranks
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.parity import load_reference, reference_beams, reference_greedy
 from minipaged_kernels.cpu.jit import thread_count
@@ -109,6 +110,20 @@ def test_each_rank_holds_half_of_the_layers_weights_and_of_the_heads(family):
         )
         assert 2 * matrix_bytes(half) == matrix_bytes(pretrained.load(backend)) > 0
         assert 2 * half.shape.kv_heads == shape.kv_heads
+
+
+def test_a_worker_that_never_starts_is_an_error(monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def hang(command, **options):
+        started.append(popen([sys.executable, "-c", "import time; time.sleep(600)"], **options))
+        return started[-1]
+
+    monkeypatch.setattr(ranks, "START_SECONDS", 0.2)
+    monkeypatch.setattr(subprocess, "Popen", hang)
+    with pytest.raises(TimeoutError, match="did not start"):
+        harsh_llm(tiny_model("llama"), tensor_parallel_size=2)
+    assert [worker.poll() for worker in started] == [-signal.SIGKILL]
 
 
 def test_what_cannot_be_split_is_refused():

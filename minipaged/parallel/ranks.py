@@ -28,6 +28,7 @@ from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype
 from minipaged.runner.startup import start_runner
 
+START_SECONDS = 300  # for a worker's imports; loading the weights has no limit
 EXIT_SECONDS = 5
 
 
@@ -130,18 +131,29 @@ def _with_local_workers(launch: Launch) -> Runner:
         spec = _describe(launch, Path(folder))
         workers = [_spawn({**spec, "rank": rank}, threads, clean_up) for rank in range(1, size)]
         store = dist.FileStore(spec["store"], size)
-        while not store.check([f"ready/{rank}" for rank in range(1, size)]):
-            if any(worker.poll() is not None for worker in workers):
-                raise RankLostError
-            time.sleep(0.05)
-        store.set("go", "")
 
         def kill_workers() -> None:
             for worker in workers:
                 worker.kill()
 
+        try:
+            _wait_until_ready(store, workers)
+        except BaseException:
+            kill_workers()
+            raise
+        store.set("go", "")
         runner, group = launch.join(store, 0, 0, size, kill_workers)
         return LeadRunner(runner, group, clean_up.pop_all().close)
+
+
+def _wait_until_ready(store: Any, workers: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not store.check([f"ready/{rank}" for rank in range(1, len(workers) + 1)]):
+        if any(worker.poll() is not None for worker in workers):
+            raise RankLostError
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"A tensor-parallel worker did not start in {START_SECONDS} s.")
+        time.sleep(0.05)
 
 
 def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
@@ -171,16 +183,17 @@ def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
 
 def _spawn(spec: dict[str, Any], threads: int, clean_up: ExitStack) -> subprocess.Popen[bytes]:
     """A fresh interpreter: multiprocessing would run the user's script or notebook again."""
-    command = [sys.executable, "-m", "minipaged.parallel.worker", json.dumps(spec, default=int)]
+    argument = json.dumps({**spec, "parent": os.getpid()}, default=int)
+    command = [sys.executable, "-m", "minipaged.parallel.worker", argument]
     settings = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
-    # In a session of its own, it gets no Ctrl-C. It leaves when its standard input closes.
+    # In a session of its own, it gets no Ctrl-C. It leaves when this process does.
     worker = subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=os.environ | settings, start_new_session=True
+        command, stdin=subprocess.DEVNULL, env=os.environ | settings, start_new_session=True
     )
 
     def stop_worker() -> None:
         with suppress(subprocess.TimeoutExpired):
-            worker.communicate(timeout=EXIT_SECONDS)
+            worker.wait(timeout=EXIT_SECONDS)
         worker.kill()
         worker.wait()
 

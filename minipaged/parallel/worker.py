@@ -5,15 +5,24 @@ import logging
 import os
 import sys
 import threading
+import time
+from contextlib import suppress
+
+import psutil
 
 
-def exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # nothing is ever sent: this returns when the pipe closes
+def exit_with_parent(pid: int) -> None:
+    """It polls: on Windows, a thread that waits on a pipe can deadlock the import of NumPy."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     os._exit(0)
 
 
 def main() -> None:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    spec = json.loads(sys.argv[1])
+    threading.Thread(target=exit_with_parent, args=[spec["parent"]], daemon=True).start()
     import torch
     import torch.distributed as dist
 
@@ -24,7 +33,6 @@ def main() -> None:
     from minipaged.runner.devices import choose_device
 
     logging.getLogger("minipaged").setLevel(logging.ERROR)  # rank 0 logs the same messages
-    spec = json.loads(sys.argv[1])
     config, rank = EngineConfig(**spec["config"]), spec["rank"]
     device = choose_device(config)
     pretrained = Pretrained.open(spec["model"], config.revision, config.trust_remote_code)
