@@ -6,6 +6,8 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
 SLOW := slow or browser or router or namespaces
+# The other files import packages that a GPU machine need not have.
+GPU_TESTS := $(addprefix tests/test_,triton_kernels.py triton_engine.py gpu.py devices.py fallback.py)
 
 .PHONY: demo workbook lessons notebooks test test-slow soak lint bench gpu-check
 
@@ -48,7 +50,7 @@ bench: $(VENV)/.installed
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch sees no GPU.")'
-	$(PYTHON) -m pytest -m '(gpu or triton) and not hub' --durations=5
+	$(PYTHON) -m pytest -m '(gpu or triton) and not hub' --durations=5 $(GPU_TESTS)
 	$(PYTHON) -m minipaged.bench.gpu $(BENCH_FLAGS)
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. Without a GPU, take the CPU build:

@@ -23,7 +23,6 @@ from minipaged_kernels.gpu import attention, rowwise
 from minipaged_kernels.gpu.backend import TritonBackend
 from minipaged_kernels.gpu.self_check import _exercise
 
-CAPABILITIES = (80, 90)
 builds = {}  # one for each time that Triton compiled
 
 
@@ -31,6 +30,7 @@ class AbsentGpu:
     """As much of a driver as compiling needs. Its device number is its compute capability."""
 
     capability = None
+    capabilities = ()  # to build for
 
     def get_current_device(self):
         return self.capability
@@ -50,7 +50,7 @@ class CompileOnly:
         return partial(self.compile, grid=grid)
 
     def compile(self, *arguments, **options):
-        for AbsentGpu.capability in CAPABILITIES:
+        for AbsentGpu.capability in AbsentGpu.capabilities:
             compiled = self.kernel.warmup(*arguments, **options)
             builds[id(compiled)] = compiled, AbsentGpu.capability, arguments[0].dtype, options
 
@@ -88,7 +88,8 @@ def describe(compiled, capability, dtype, constants):
 
 def compile_lesson_4():
     lesson = learn.Course().lesson(4, triton=True)
-    lesson.attention_kernel = CompileOnly(lesson.attention_kernel)
+    kernel = lesson.attention_kernel
+    lesson.attention_kernel = kernel if isinstance(kernel, CompileOnly) else CompileOnly(kernel)
     q, pool = torch.empty(3, 12, 64), torch.empty(8, 4, 12, 64)
     batch = lesson.flatten([(lesson.Sequence([1, 2, 3], 0, [5, 6]), 3)], 4)
     lesson.triton_attention(q, pool, pool, batch, 0.1)
@@ -104,6 +105,14 @@ def main():
         for name in names:
             setattr(module, name, CompileOnly(getattr(module, name)))
 
+    AbsentGpu.capabilities = (75,)
+    for dtype, head_size in [(torch.float16, 64), (torch.float16, 128), (torch.float32, 128)]:
+        backend = TritonBackend(torch.device("cpu"), dtype)
+        backend.programs, backend.tensor_cores = 160, False  # as on a T4
+        _exercise(backend, 32, 8, head_size, 16)
+    compile_lesson_4()
+
+    AbsentGpu.capabilities = (80, 90)
     cases = [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 64), (torch.float16, 128)]
     rng, later_builds = random.Random(0), 0
     for dtype, head_size in [*cases, (torch.float32, 128)]:

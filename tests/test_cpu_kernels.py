@@ -60,7 +60,8 @@ def test_small_operations(ops, rows, size):
     checks.check_activations(ops, rows, size)
 
 
-def test_sampling_by_bisection_equals_sampling_by_sorting():
+@pytest.mark.parametrize("top_ks", [[1, 5, 150, 203], [1, 5, 20]])
+def test_sampling_by_bisection_equals_sampling_by_ranking(top_ks, monkeypatch):
     rng = random.Random(0)
     torch.manual_seed(0)
     logits = (torch.randn(400, 203) * 3).round(decimals=1)  # with many ties
@@ -68,17 +69,29 @@ def test_sampling_by_bisection_equals_sampling_by_sorting():
     draws = [
         Draw(
             rng.choice([0, 0.01, 0.7, 1, 50, 1e30]),
-            rng.choice([1, 5, 150, 203]),
+            rng.choice(top_ks),
             rng.choice([1e-9, 0.31, 0.93, 1]),
             rng.choice([0, 0, 0.05, 1]),
             rng.choice([0, 1 - 2**-24, *(rng.random() for _ in range(8))]),
         )
         for _ in logits
     ]
+    draws[::7] = [Draw(1, 203, 1, 0, 0.6)] * 58  # with no limit, they widen no ranking
+    ranked, topk = [], torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: ranked.append(k) or topk(x, k))
     expected = checks.EXACT.sample(logits, draws)
+    assert ranked == [max(top_ks)]
     assert len(set(expected)) > 100
     assert CpuBackend().sample(logits, draws) == expected
     assert logits[range(400), expected].isfinite().all()
+
+
+def test_the_repetition_penalty(ops):
+    logits = torch.tensor([[4.0, -4, 8], [1, 2, 3], [-6, 0, 6]]).repeat(3, 1)
+    ids, counts = torch.tensor([1, 0, 2, 1] * 3).int(), torch.tensor([2, 0, 2] * 3).int()
+    penalties = torch.tensor([2, 9, 0.5] * 3)
+    ops.apply_repetition_penalty(logits, *map(ops.array, (ids, counts, penalties)))
+    assert logits.tolist() == [[2, -8, 8], [1, 2, 3], [-6, 0, 12]] * 3
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -130,5 +130,6 @@ class TestWithoutAGpu:
         assert "say nothing about speed" in run.stdout
         report = json.loads(path.read_text())["models"]["toy"]
         assert [case["queries"] for case in report["attention"]] == [1, 16]
+        assert len(report["sampling_seconds"]) == 4
         tokens = {row["system"]: row["output_tokens"] for row in report["throughput"]}
         assert tokens["minipaged"] == tokens["hf-padded"] == tokens["hf-continuous"] > 0

@@ -115,5 +115,13 @@ class Backend(Protocol):
         [tokens, heads, head_size] -> [tokens, heads * head_size].
         """
 
+    def apply_repetition_penalty(
+        self, logits: Tensor, token_ids: Array, counts: Array, penalties: Array
+    ) -> None:
+        """Lower some logits in place: divide by the row's penalty, or multiply if negative.
+
+        `token_ids` has `counts[row]` distinct ids for each row, end to end. Both are int32.
+        """
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         """One token for each row of float32 logits; -1 for a row with NaN, or with only -inf."""

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
 
+QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
+
 
 class DenseLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -108,20 +110,27 @@ class ReferenceBackend:
         starts = batch.query_starts.tolist()
         outputs = []
         for s, length in enumerate(batch.context_lens.tolist()):
-            rows = slice(starts[s], starts[s + 1])
             # Gather the scattered blocks into dense K and V: the copy that real kernels avoid.
             stored = torch.arange(length, device=self.device)
             where = batch.block_tables[s, stored // block_size], stored % block_size
             k = cache.keys[where].to(self._wide)  # [keys, kv_heads, head_size]
             v = cache.values[where].to(self._wide)
-            q = queries[rows].unflatten(1, (kv_heads, -1)).to(self._wide)  # g heads share a KV head
-
-            distance = batch.positions[rows, None] - stored  # [queries, keys]
-            masked = (distance < 0) | (distance >= (window or length))
-            scores = torch.einsum("qhgd,khd->hgqk", q, k) * scale
-            weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1))
+            for first in range(starts[s], starts[s + 1], QUERIES_AT_ONCE):
+                rows = slice(first, min(first + QUERIES_AT_ONCE, starts[s + 1]))
+                q = queries[rows].unflatten(1, (kv_heads, -1)).to(self._wide)  # g share a KV head
+                distance = batch.positions[rows, None] - stored  # [queries, keys]
+                masked = (distance < 0) | (distance >= (window or length))
+                scores = torch.einsum("qhgd,khd->hgqk", q, k) * scale
+                weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
+                outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1))
         return torch.cat(outputs).to(self.dtype)
+
+    def apply_repetition_penalty(
+        self, logits: Tensor, token_ids: Tensor, counts: Tensor, penalties: Tensor
+    ) -> None:
+        rows = torch.repeat_interleave(counts, output_size=len(token_ids))
+        seen, penalty = logits[rows, token_ids], penalties[rows]
+        logits[rows, token_ids] = torch.where(seen < 0, seen * penalty, seen / penalty)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         best, tokens = logits.max(-1)
@@ -129,8 +138,8 @@ class ReferenceBackend:
             settings = self.array(np.array(draws, np.float32))
             temperature, top_k, top_p, min_p, uniform = settings.split(1, dim=1)
             weights = ((logits - best[:, None]) / temperature).exp()  # the best token weighs 1
-            if any(draw.top_k < logits.shape[1] or draw.top_p < 1 for draw in draws):
-                weights = keep_top(logits, weights, top_k.long(), top_p)
+            if limits := [d.top_k for d in draws if d.top_k < logits.shape[1] or d.top_p < 1]:
+                weights = keep_top(logits, weights, top_k.long(), top_p, max(limits))
             weights = weights * (weights >= min_p)
 
             # Lay the weights end to end, and see on which one the random point falls.
@@ -140,12 +149,15 @@ class ReferenceBackend:
         return torch.where(best > -torch.inf, tokens, -1).tolist()
 
 
-def keep_top(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Top-k, then top-p. Each sets a floor under the logits, so ties stay together."""
-    ranked, order = logits.sort(-1, descending=True)
-    weights = weights * (logits >= ranked.gather(1, top_k - 1))
+def keep_top(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor:
+    """Top-k, then top-p. Each sets a floor under the logits, so ties stay together.
+
+    Only the best `most` are ranked. A row with a larger `top_k` has no limit of either kind.
+    """
+    ranked, order = logits.topk(most)
+    weights = weights * ((logits >= ranked.gather(1, top_k.clamp(max=most) - 1)) | (top_k > most))
     mass = weights.gather(1, order).cumsum(-1)
-    last = (mass[:, :-1] < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+    last = (mass[:, :-1] < top_p * weights.sum(-1, keepdim=True)).sum(-1, keepdim=True)
     return weights * ((logits >= ranked.gather(1, last)) | (top_p >= 1))
 
 

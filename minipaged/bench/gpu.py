@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,13 +14,14 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from minipaged.bench.attention import AttentionResult, copy_bandwidth, measure_attention
+from minipaged.bench.attention import AttentionResult, copy_bandwidth, measure_attention, time_call
 from minipaged.bench.report import environment, throughput_table
 from minipaged.bench.shapes import SHAPES, decoder
 from minipaged.bench.workloads import Workload, uniform
 from minipaged.config import EngineConfig
 from minipaged.models.base import ModelShape
 from minipaged.runner.devices import FallbackWarning, choose_backend, choose_device, choose_dtype
+from minipaged_kernels import Backend, Draw
 
 
 class Plan(NamedTuple):
@@ -75,6 +77,9 @@ def main(
         backend = choose_backend(engine, device, choose_dtype(engine, device, config), shape)
         attention = [measure_attention(backend, shape, *case) for case in plan.attention_cases]
         console.print(attention_table(name, attention, copy_rate))
+        sampling = time_sampling(backend, plan.workload.requests, config.vocab_size)
+        times = ", ".join(f"{kind} {seconds * 1e3:.2f} ms" for kind, seconds in sampling.items())
+        console.print(f"Drawing {plan.workload.requests} tokens: {times}.")
         torch.cuda.empty_cache()
 
         jobs = plan.workload.jobs(config.vocab_size, seed=0)
@@ -85,10 +90,25 @@ def main(
         console.print(throughput_table(name, throughput))
         report["models"][name] = {
             "attention": [dataclasses.asdict(result) for result in attention],
+            "sampling_seconds": sampling,
             "throughput": [dataclasses.asdict(result) for result in throughput],
         }
         if json_path:
             json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def time_sampling(backend: Backend, rows: int, vocab_size: int) -> dict[str, float]:
+    logits = torch.randn(rows, vocab_size, device=backend.device)
+    draws = {
+        "greedy": Draw(0, vocab_size, 1, 0, 0),
+        "temperature": Draw(0.7, vocab_size, 1, 0, 0.5),
+        "top-k and top-p": Draw(0.7, 50, 0.9, 0, 0.5),
+        "top-p alone": Draw(0.7, vocab_size, 0.9, 0, 0.5),
+    }
+    return {
+        kind: time_call(partial(backend.sample, logits, [draw] * rows), backend.device)
+        for kind, draw in draws.items()
+    }
 
 
 def attention_table(name: str, results: list[AttentionResult], copy_rate: float) -> Table:

@@ -14,6 +14,7 @@ def decoder(
 ) -> dict[str, Any]:
     return {
         "model_type": family,
+        "architectures": [f"{family.title()}ForCausalLM"],  # vLLM chooses its model code by this
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": inner,

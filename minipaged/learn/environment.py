@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -39,13 +40,23 @@ def triton_device() -> str | None:
     """Where Triton kernels can run: "cuda", "cpu" (in the interpreter), or None for nowhere."""
     if not has_triton():
         return None
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
+    if torch.cuda.is_available() and _passes_self_check():
         return "cuda"
     try:
         use_interpreter()
     except ValueError:  # Triton was imported before, with the interpreter off
         return None
     return "cpu"
+
+
+def _passes_self_check() -> bool:
+    """In another process, since this one could not switch to the interpreter afterwards."""
+    command = [sys.executable, "-m", "minipaged_kernels.gpu.self_check"]
+    run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        cause = run.stderr.strip().rpartition("\n")[2] or f"exit code {run.returncode}"
+        print(f"Triton does not work on this GPU ({cause}), so its interpreter will run.")
+    return run.returncode == 0
 
 
 def import_triton() -> tuple[Any, Any]:

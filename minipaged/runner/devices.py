@@ -11,12 +11,12 @@ from minipaged.checks import summarise
 from minipaged.config import EngineConfig
 from minipaged.models.base import ModelShape
 from minipaged_kernels import Backend
-from minipaged_kernels.gpu import has_triton, use_interpreter
+from minipaged_kernels.gpu import AMPERE, TURING, has_triton, is_older_than, use_interpreter
 from minipaged_kernels.gpu.self_check import check_kernels
 from minipaged_kernels.reference import ReferenceBackend
 
 CPU = torch.device("cpu")
-AMPERE = (8, 0)  # the first cards with bfloat16, and the oldest that Triton supports
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # how their model types begin
 
 
 class FallbackWarning(UserWarning):
@@ -71,7 +71,10 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
         dtype = model_config.dtype
     else:
         dtype = torch.float32
-    if dtype == torch.bfloat16 and _is_old_card(device):
+    if dtype == torch.bfloat16 and is_older_than(AMPERE, device):
+        if model_config.model_type.startswith(OVERFLOW_FLOAT16):
+            fall_back("This GPU has no native bfloat16", "Using float32, as float16 overflows")
+            return torch.float32
         remedy = "Using float16; if that overflows, pass dtype='float32'"
         fall_back("This GPU has no native bfloat16", remedy)
         return torch.float16
@@ -89,8 +92,8 @@ def choose_backend(
 
         return CpuBackend(dtype)
     try:
-        if wanted == "auto" and _is_old_card(device):  # a failed compile can abort the process
-            raise RuntimeError("Triton supports compute capability 8.0 and up")
+        if wanted == "auto" and is_older_than(TURING, device):  # a failed compile can abort us
+            raise RuntimeError("they need compute capability 7.5 and up")
         from minipaged_kernels.gpu.backend import TritonBackend
 
         backend = TritonBackend(device, dtype)
@@ -101,7 +104,3 @@ def choose_backend(
         cause = f"The Triton kernels cannot be used here ({summarise(error)})"
         fall_back(cause, "Using the reference back end, which is right but much slower")
         return ReferenceBackend(device, dtype)
-
-
-def _is_old_card(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE

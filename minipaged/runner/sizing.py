@@ -10,6 +10,7 @@ from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Draw
 from minipaged_kernels.machine import available_memory
+from minipaged_kernels.reference import QUERIES_AT_ONCE
 
 logger = logging.getLogger("minipaged")
 
@@ -43,14 +44,17 @@ def run_largest_step(
     """Only its memory matters, so every table points at the one block there is."""
     count = min(config.max_num_seqs, token_budget)
     length = min(-(-token_budget // count), max_model_len)
-    sequence = Sequence([0] * length, block_table=[0] * -(-length // config.block_size))
+    table = [0] * -(-max_model_len // config.block_size)
+    sequence = Sequence([0] * max_model_len, block_table=table)
+    # The reference's attention needs most memory for a whole slice of queries at full context.
+    late = max(length, min(QUERIES_AT_ONCE, token_budget, max_model_len))
+    chunks = [Chunk(sequence, max_model_len - late, max_model_len)]
     runner = Runner(model, 1, config.block_size)
-    hidden = runner.run([Chunk(sequence, 0, length)] * count)
+    hidden = runner.run(chunks + [Chunk(sequence, 0, length)] * (count - 1))
     logits = runner.logits(hidden, list(range(count)))
     logprobs = logits.log_softmax(-1)  # as if every request wanted them, and top-p too
-    model.backend.sample(
-        logprobs, [Draw(temperature=1, top_k=1, top_p=0.5, min_p=0, uniform=0)] * count
-    )
+    draw = Draw(temperature=1, top_k=logits.shape[1], top_p=0.5, min_p=0, uniform=0)
+    model.backend.sample(logprobs, [draw] * count)
 
 
 def choose_num_blocks(

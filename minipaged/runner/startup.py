@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from minipaged.checks import summarise
@@ -69,7 +70,10 @@ def compile_kernels(runner: Runner) -> None:
     draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
     for count in (1, 2):
         hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)] * count)
-        runner.backend.sample(runner.logits(hidden, [0] * count), [draw] * count)
+        logits = runner.logits(hidden, [0] * count)
+        runner.backend.sample(logits, [draw] * count)
+    no_tokens = np.zeros(0, np.int32), np.zeros(count, np.int32), np.ones(count, np.float32)
+    runner.backend.apply_repetition_penalty(logits, *no_tokens)
 
 
 def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:

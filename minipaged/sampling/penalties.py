@@ -1,7 +1,8 @@
 """Changing the logits of listed tokens: biases, and the three penalties."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -15,11 +16,12 @@ Amounts = tuple[ndarray, ndarray]  # for one row of logits: token ids, and an am
 
 
 class TokenCounts:
-    """The distinct tokens of one sequence. Adding one is O(1), so no step reads the context."""
+    """The distinct tokens of one sequence. Adding one is cheap, so no step reads the context."""
 
     def __init__(self, prompt: list[int]) -> None:
-        self.in_prompt = np.unique(np.array(prompt, np.int64))
-        self.in_output = array("q")  # 64-bit integers that can grow, and that NumPy copies fast
+        self.seen = array("i", sorted(set(prompt)))  # an `array` can grow, and is copied as bytes
+        self._from_prompt = len(self.seen)
+        self.in_output = array("q")
         self.times_in_output = array("q")
         self._index: dict[int, int] = {}  # into those two
 
@@ -28,7 +30,13 @@ class TokenCounts:
             self._index[token_id] = len(self.in_output)
             self.in_output.append(token_id)
             self.times_in_output.append(0)
+            at = bisect_left(self.seen, token_id, hi=self._from_prompt)
+            if at == self._from_prompt or self.seen[at] != token_id:
+                self.seen.append(token_id)
         self.times_in_output[self._index[token_id]] += 1
+
+
+PenalisedRows = dict[int, tuple[SamplingParams, TokenCounts]]  # by row, in rising order
 
 
 def start_token_counts(params: SamplingParams, prompt: list[int]) -> TokenCounts | None:
@@ -44,39 +52,40 @@ def apply_logit_bias(
         row: (np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))
         for row, bias in biases.items()
     }
-    _update(logits, amounts, torch.add, backend)
+    _add(logits, amounts, backend)
 
 
-def apply_penalties(
-    logits: Tensor, rows: dict[int, tuple[SamplingParams, TokenCounts]], backend: Backend
-) -> None:
+def apply_penalties(logits: Tensor, rows: PenalisedRows, backend: Backend) -> None:
     """Repetition counts the prompt too, as in Transformers. Presence and frequency do not."""
-    factors, subtracted = {}, {}
+    repeating = {row: entry for row, entry in rows.items() if entry[0].repetition_penalty != 1}
+    if repeating:
+        _apply_repetition_penalty(logits, repeating, backend)
+    amounts = {}
     for row, (params, counts) in rows.items():
-        in_output = np.array(counts.in_output)
-        if params.repetition_penalty != 1:
-            seen = np.concatenate([counts.in_prompt, in_output])
-            factors[row] = seen, np.full(len(seen), params.repetition_penalty, np.float32)
         if params.presence_penalty or params.frequency_penalty:
             times = np.array(counts.times_in_output)
-            subtracted[row] = in_output, params.presence_penalty + params.frequency_penalty * times
-    _update(logits, factors, apply_repetition_penalty, backend)
-    _update(logits, subtracted, torch.sub, backend)
+            penalty = params.presence_penalty + params.frequency_penalty * times
+            amounts[row] = np.array(counts.in_output), -penalty
+    _add(logits, amounts, backend)
 
 
-def apply_repetition_penalty(logits: Tensor, penalty: Tensor) -> Tensor:
-    return torch.where(logits < 0, logits * penalty, logits / penalty)
+def _apply_repetition_penalty(logits: Tensor, rows: PenalisedRows, backend: Backend) -> None:
+    """It touches a logit for every distinct token of every context, so the back end does it."""
+    seen, counts, penalties = bytearray(), [0] * len(logits), [1.0] * len(logits)
+    for row, (params, tokens) in rows.items():
+        seen += tokens.seen
+        counts[row], penalties[row] = len(tokens.seen), params.repetition_penalty
+    arrays = (
+        np.frombuffer(seen, np.int32),
+        np.array(counts, np.int32),
+        np.array(penalties, np.float32),
+    )
+    backend.apply_repetition_penalty(logits, *map(backend.array, arrays))
 
 
-def _update(
-    logits: Tensor,
-    amounts: dict[int, Amounts],
-    combine: Callable[[Tensor, Tensor], Tensor],
-    backend: Backend,
-) -> None:
-    """`logit = combine(logit, amount)`, for all rows at once. A token listed twice changes once."""
+def _add(logits: Tensor, amounts: dict[int, Amounts], backend: Backend) -> None:
+    """For all rows at once."""
     if amounts:
         where = np.concatenate([row * logits.shape[1] + ids for row, (ids, _) in amounts.items()])
         by = np.concatenate([each for _, each in amounts.values()], dtype=np.float32)
-        index, flat = torch.as_tensor(backend.array(where)), logits.view(-1)
-        flat[index] = combine(flat[index], torch.as_tensor(backend.array(by)))
+        logits.view(-1)[torch.as_tensor(backend.array(where))] += torch.as_tensor(backend.array(by))

@@ -10,7 +10,7 @@ from minipaged_kernels.cpu.attention import paged_attention
 from minipaged_kernels.cpu.buffers import aligned_empty, keep_freed_memory
 from minipaged_kernels.cpu.jit import thread_count
 from minipaged_kernels.cpu.matmul import PackedLinear
-from minipaged_kernels.cpu.sample import sample
+from minipaged_kernels.cpu.sample import penalise, sample
 from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
 
 # Empty arrays rather than None, so that one compiled kernel serves both cases.
@@ -95,6 +95,11 @@ class CpuBackend:
         layout = batch.block_tables, batch.query_starts, batch.context_lens
         paged_attention(queries, *cache, *layout, scale, window or _NO_WINDOW, self.threads, out)
         return out.reshape(len(out), -1)
+
+    def apply_repetition_penalty(
+        self, logits: Tensor, token_ids: ndarray, counts: ndarray, penalties: ndarray
+    ) -> None:
+        penalise(logits.numpy(), token_ids, counts.cumsum(), penalties)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         tokens = np.empty(len(draws), np.int64)

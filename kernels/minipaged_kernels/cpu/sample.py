@@ -7,11 +7,22 @@ Top-k and top-p both keep the tokens within some gap of the best logit. Bisectio
 import numpy as np
 from numba import prange
 
-from minipaged_kernels.cpu.jit import helper, kernel
+from minipaged_kernels.cpu.jit import FEW_ROWS, helper, kernel
 from minipaged_kernels.cpu.lanes import exp, largest, load_some, sum_lanes
 from minipaged_kernels.cpu.vector import WIDTH, address, load, splat, store, where_less
 
 INFINITY_BITS = 0x7F800000
+
+
+@kernel(serial_below=FEW_ROWS)
+def penalise(
+    logits: np.ndarray, token_ids: np.ndarray, ends: np.ndarray, penalties: np.ndarray
+) -> None:
+    for index in prange(len(logits)):
+        row = np.int64(index)
+        for i in range(ends[row - 1] if row else 0, ends[row]):
+            logit, penalty = logits[row, token_ids[i]], penalties[row]
+            logits[row, token_ids[i]] = logit * penalty if logit < 0 else logit / penalty
 
 
 @kernel(serial_below=2)

@@ -4,6 +4,15 @@ import os
 import sys
 from importlib.util import find_spec
 
+import torch
+
+TURING = (7, 5)  # the T4: the oldest compute capability that our kernels are compiled for
+AMPERE = (8, 0)  # the first with bfloat16, and the first on which Triton uses tensor cores
+
+
+def is_older_than(capability: tuple[int, int], device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < capability
+
 
 def has_triton() -> bool:
     return find_spec("triton") is not None

@@ -23,7 +23,13 @@ SHORTEST_SPLIT = 256  # keys; a multiple of every KEYS
 
 
 def paged_attention(
-    queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, programs: int
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    programs: int,
+    tensor_cores: bool,
 ) -> Tensor:
     """`programs` is how many it takes to keep the whole GPU busy."""
     tokens, heads, head_size = queries.shape
@@ -34,7 +40,8 @@ def paged_attention(
 
     # Tiles are as large as registers and shared memory allow.
     decode = tokens == sequences
-    is_bulky = queries.dtype == torch.float32 or padded_head > 128
+    product_dtype = queries.dtype if tensor_cores else torch.float32
+    is_bulky = product_dtype == torch.float32 or padded_head > 128
     rows = max(16 if decode or is_bulky else 64, triton.next_power_of_2(group))
     keys = 32 if is_bulky or rows * padded_head > 64 * 64 else 64
     tile_tokens = 1 if decode else rows // group
@@ -55,8 +62,8 @@ def paged_attention(
         sequences, batch.block_tables.stride(0), scale * math.log2(math.e), window or 2**30,
         KV_HEADS=kv_heads, GROUP=group, HEAD_SIZE=head_size, BLOCK_SIZE=block_size,
         ROWS=rows, TILE_TOKENS=tile_tokens, KEYS=keys, DIMS=padded_head,
-        DECODE=decode, MIN_SPAN=SHORTEST_SPLIT if splits > 1 else 0, DOT=dot_dtype(queries.dtype),
-        num_warps=4, num_stages=3,
+        DECODE=decode, MIN_SPAN=SHORTEST_SPLIT if splits > 1 else 0, DOT=dot_dtype(product_dtype),
+        num_warps=4 if tensor_cores else 8, num_stages=3,
     )  # fmt: skip
     if splits > 1:
         merge[(tokens * heads,)](

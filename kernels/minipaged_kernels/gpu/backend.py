@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from minipaged_kernels.gpu import rowwise
+from minipaged_kernels.gpu import AMPERE, is_older_than, rowwise
 from minipaged_kernels.gpu.attention import paged_attention
 from minipaged_kernels.interface import Activation, Batch, KVCache
 from minipaged_kernels.reference import ReferenceBackend
@@ -28,6 +28,7 @@ class TritonBackend(ReferenceBackend):
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self.programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self.tensor_cores = not is_older_than(AMPERE, device)
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._add_norm(residual, x, weight, None, eps)
@@ -81,4 +82,5 @@ class TritonBackend(ReferenceBackend):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        return paged_attention(queries, cache, batch, scale, window, self.programs)
+        card = self.programs, self.tensor_cores
+        return paged_attention(queries, cache, batch, scale, window, *card)

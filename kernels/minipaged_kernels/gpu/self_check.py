@@ -62,3 +62,9 @@ def _exercise(
         queries = ops.write_cache(qkv, cache, batch, rotation)
         results[f"attention ({name})"] = ops.attention(queries, cache, batch, head_size**-0.5)
     return results
+
+
+if __name__ == "__main__":  # for a caller that must know before it imports Triton itself
+    from minipaged_kernels.gpu.backend import TritonBackend
+
+    check_kernels(TritonBackend(torch.device("cuda"), torch.float32), 12, 12, 64, block_size=4)
