@@ -23,6 +23,7 @@ from minipaged_kernels.gpu import attention, rowwise
 from minipaged_kernels.gpu.backend import TritonBackend
 from minipaged_kernels.gpu.self_check import _exercise
 
+capabilities = []  # to build for
 builds = {}  # one for each time that Triton compiled
 
 
@@ -30,7 +31,6 @@ class AbsentGpu:
     """As much of a driver as compiling needs. Its device number is its compute capability."""
 
     capability = None
-    capabilities = ()  # to build for
 
     def get_current_device(self):
         return self.capability
@@ -50,7 +50,7 @@ class CompileOnly:
         return partial(self.compile, grid=grid)
 
     def compile(self, *arguments, **options):
-        for AbsentGpu.capability in AbsentGpu.capabilities:
+        for AbsentGpu.capability in capabilities:
             compiled = self.kernel.warmup(*arguments, **options)
             builds[id(compiled)] = compiled, AbsentGpu.capability, arguments[0].dtype, options
 
@@ -105,14 +105,14 @@ def main():
         for name in names:
             setattr(module, name, CompileOnly(getattr(module, name)))
 
-    AbsentGpu.capabilities = (75,)
+    capabilities[:] = [75]
     for dtype, head_size in [(torch.float16, 64), (torch.float16, 128), (torch.float32, 128)]:
         backend = TritonBackend(torch.device("cpu"), dtype)
         backend.programs, backend.tensor_cores = 160, False  # as on a T4
         _exercise(backend, 32, 8, head_size, 16)
     compile_lesson_4()
 
-    AbsentGpu.capabilities = (80, 90)
+    capabilities[:] = [80, 90]
     cases = [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 64), (torch.float16, 128)]
     rng, later_builds = random.Random(0), 0
     for dtype, head_size in [*cases, (torch.float32, 128)]:
