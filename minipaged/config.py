@@ -11,6 +11,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
 @checks.known_options("LLM")
 @dataclass(kw_only=True)
 class EngineConfig:
@@ -23,6 +28,12 @@ class EngineConfig:
     # Where to compute
     dtype: str = option(
         "auto", "The number format.", choices=["auto", "float32", "bfloat16", "float16"]
+    )
+    kv_cache_dtype: str = option(
+        "auto", "The KV cache's number format.", choices=["auto", "float32", "bfloat16", "float16"]
+    )
+    quantization: str | None = option(
+        None, "Quantise the weights while loading them, on a CPU.", choices=["int8"]
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     attention_backend: str = option(
@@ -54,8 +65,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         self.device = str(self.device)
-        self.dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype = _DTYPE_ALIASES.get(self.dtype, self.dtype)
+        self.dtype, self.kv_cache_dtype = map(_dtype_name, (self.dtype, self.kv_cache_dtype))
         checks.check_options(self)
 
         if self.tensor_parallel_size > 1:

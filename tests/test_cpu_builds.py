@@ -11,7 +11,7 @@ from numba.core.caching import IndexDataCacheFile
 
 from harness import ROOT, harsh_llm, run_python
 from minipaged_kernels.cpu import jit
-from minipaged_kernels.cpu.vector import WIDTH
+from minipaged_kernels.cpu.target import WIDTH
 
 OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
 

@@ -68,7 +68,8 @@ class Linear(Protocol):
 class Backend(Protocol):
     name: str
     device: torch.device
-    dtype: torch.dtype  # of activations, norm weights and the cache
+    dtype: torch.dtype  # of activations and norm weights
+    kv_dtype: torch.dtype  # of the cache
 
     def array(self, data: Tensor | ndarray) -> Array:
         """The same numbers, of the same dtype, where and as this back end wants them."""

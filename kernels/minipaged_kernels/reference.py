@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
+from minipaged_kernels.quantization import QuantizedLinear
 
 QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
 
@@ -28,9 +29,17 @@ class DenseLinear:
 class ReferenceBackend:
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype | None = None,
+        quantized: bool = False,
+    ) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
+        self.quantized = quantized
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
 
     def array(self, data: Tensor | ndarray) -> Tensor:
@@ -42,6 +51,8 @@ class ReferenceBackend:
         return tensor.to(self.device)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self.quantized:
+            return QuantizedLinear(weight, bias, self.dtype)
         copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
         return DenseLinear(copy(weight), None if bias is None else copy(bias))
 
@@ -49,7 +60,7 @@ class ReferenceBackend:
         self, num_blocks: int, block_size: int, kv_heads: int, head_size: int
     ) -> KVCache:
         shape = (num_blocks, block_size, kv_heads, head_size)
-        keys = torch.empty(shape, device=self.device, dtype=self.dtype)
+        keys = torch.empty(shape, device=self.device, dtype=self.kv_dtype)
         return KVCache(keys, torch.empty_like(keys))
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -99,8 +110,8 @@ class ReferenceBackend:
         if rotation is not None:
             queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         # With blocks and offsets flattened into one axis, a slot is an index.
-        cache.keys.flatten(0, 1)[batch.slots] = keys
-        cache.values.flatten(0, 1)[batch.slots] = values
+        cache.keys.flatten(0, 1)[batch.slots] = narrow(keys, self.kv_dtype)
+        cache.values.flatten(0, 1)[batch.slots] = narrow(values, self.kv_dtype)
         return queries
 
     def attention(
@@ -159,6 +170,13 @@ def keep_top(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor, most
     mass = weights.gather(1, order).cumsum(-1)
     last = (mass[:, :-1] < top_p * weights.sum(-1, keepdim=True)).sum(-1, keepdim=True)
     return weights * ((logits >= ranked.gather(1, last)) | (top_p >= 1))
+
+
+def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float16 ends at 65,504. An infinite key or value would make attention NaN."""
+    if dtype == torch.float16:
+        return x.to(dtype).clamp(-65504, 65504)
+    return x.to(dtype)
 
 
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:

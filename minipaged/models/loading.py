@@ -17,6 +17,7 @@ from minipaged.models.support import check_config, count_parameters
 from minipaged.models.weights import Weights
 from minipaged_kernels import Backend
 from minipaged_kernels.machine import available_memory
+from minipaged_kernels.quantization import BYTES_PER_WEIGHT
 
 FAMILIES: dict[str, type[GPT2 | Llama]] = {
     "gpt2": GPT2,
@@ -72,10 +73,14 @@ class Pretrained:
     def stored_bytes(self) -> float:
         return sum(path.stat().st_size for path in find_weight_files(self.origin))
 
-    def require_memory(self, purpose: str, dtype: torch.dtype, widens: bool = True) -> None:
+    def require_memory(
+        self, purpose: str, dtype: torch.dtype, widens: bool = True, quantized: bool = False
+    ) -> None:
         """Fail now, rather than be killed half-way. Unless it `widens`, 16 bits stay 16 bits."""
         stored = (self.config.dtype or torch.float32).itemsize
-        kept = dtype.itemsize if widens else min(dtype.itemsize, stored)
+        kept: float = dtype.itemsize if widens else min(dtype.itemsize, stored)
+        if quantized:
+            kept, widens = BYTES_PER_WEIGHT, False
         size = self.stored_bytes() * kept / stored
         if not self.is_native and not widens:  # Transformers' code does widen all but the matrices
             size += (dtype.itemsize - kept) * count_parameters(self.config, outside_linears=True)

@@ -52,7 +52,8 @@ class Launch:
         group = Group(store, rank, size, device, on_loss)
         try:
             shape = ModelShape.from_config(self.pretrained.config)
-            settings = shape, device.type, self.config.dtype, self.config.block_size
+            formats = self.config.dtype, self.config.kv_cache_dtype, self.config.quantization
+            settings = shape, device.type, formats, self.config.block_size
             checksum = zlib.crc32(repr([*settings, self.token_budget, self._last_norm()]).encode())
             if group.all_reduce_min(checksum) != -group.all_reduce_min(-checksum):
                 raise ValueError("The ranks were started with different models or options.")

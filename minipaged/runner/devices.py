@@ -36,6 +36,13 @@ def choose_device(config: EngineConfig) -> torch.device:
             "attention_backend='triton' needs Triton, which is not installed. It exists for Linux "
             "only; elsewhere, leave attention_backend at 'auto'."
         )
+    if config.quantization and (
+        config.device.startswith("cuda") or config.attention_backend == "triton"
+    ):
+        raise ValueError(
+            f"quantization={config.quantization!r} has no GPU or Triton kernels. Leave it out, or "
+            "leave device and attention_backend at 'auto' to run on the CPU."
+        )
     if config.device.startswith("cuda"):
         device = torch.device(config.device)
         if (device.index or 0) >= torch.cuda.device_count():
@@ -46,7 +53,8 @@ def choose_device(config: EngineConfig) -> torch.device:
         if config.attention_backend == "cpu":
             raise ValueError(f"attention_backend='cpu' cannot run on device={config.device!r}.")
         return device
-    if config.device == "auto" and config.attention_backend != "cpu" and _gpu_works():
+    needs_cpu = config.attention_backend == "cpu" or config.quantization
+    if config.device == "auto" and not needs_cpu and _gpu_works():
         return torch.device("cuda")
     if config.attention_backend == "triton":
         use_interpreter()
@@ -81,26 +89,47 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
     return dtype
 
 
+def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    if config.kv_cache_dtype != "auto":
+        return getattr(torch, config.kv_cache_dtype)
+    if dtype == torch.float32:
+        return torch.float16 if config.quantization else dtype
+    # Our CPU kernels widen K/V to float32, so float16's three more bits of precision are free.
+    is_widened = device.type == "cpu" and config.attention_backend in ("auto", "cpu")
+    return torch.float16 if is_widened else dtype
+
+
 def choose_backend(
     config: EngineConfig, device: torch.device, dtype: torch.dtype, shape: ModelShape
 ) -> Backend:
     wanted = config.attention_backend
+    kv_dtype = choose_kv_dtype(config, device, dtype)
     if wanted == "reference":
-        return ReferenceBackend(device, dtype)
+        return ReferenceBackend(device, dtype, kv_dtype, quantized=bool(config.quantization))
     if device.type == "cpu" and wanted != "triton":
-        from minipaged_kernels.cpu import CpuBackend
-
-        return CpuBackend(dtype)
+        return _cpu_backend(config, dtype, kv_dtype)
     try:
         if wanted == "auto" and is_older_than(TURING, device):  # a failed compile can abort us
             raise RuntimeError("they need compute capability 7.5 and up")
         from minipaged_kernels.gpu.backend import TritonBackend
 
-        backend = TritonBackend(device, dtype)
+        backend = TritonBackend(device, dtype, kv_dtype)
         if device.type == "cuda":
             check_kernels(backend, shape.heads, shape.kv_heads, shape.head_size, config.block_size)
         return backend
     except Exception as error:
         cause = f"The Triton kernels cannot be used here ({summarise(error)})"
         fall_back(cause, "Using the reference back end, which is right but much slower")
-        return ReferenceBackend(device, dtype)
+        return ReferenceBackend(device, dtype, kv_dtype)
+
+
+def _cpu_backend(config: EngineConfig, dtype: torch.dtype, kv_dtype: torch.dtype) -> Backend:
+    from minipaged_kernels.cpu import CpuBackend
+    from minipaged_kernels.cpu.self_check import choose_layer
+    from minipaged_kernels.cpu.target import CONVERTS_FLOAT16
+
+    if kv_dtype == torch.float16 and not CONVERTS_FLOAT16:
+        if config.kv_cache_dtype == "float16":
+            fall_back("This processor cannot convert float16", "Using a bfloat16 cache")
+        kv_dtype = torch.bfloat16
+    return CpuBackend(dtype, kv_dtype, choose_layer(dtype, bool(config.quantization), fall_back))

@@ -13,7 +13,8 @@ from minipaged_kernels import Backend, KVCache
 class Mover:
     def __init__(self, backend: Backend, caches: list[KVCache]) -> None:
         self.backend = backend
-        self.pools = [torch.as_tensor(array) for cache in caches for array in cache]
+        # As bytes, since torch cannot index every dtype that a back end may store.
+        self.pools = [torch.as_tensor(each).view(torch.uint8) for cache in caches for each in cache]
         self.reserve_host_blocks(0)
 
     def reserve_host_blocks(self, count: int) -> None:

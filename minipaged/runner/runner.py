@@ -20,7 +20,7 @@ class Runner:
         self.backend = model.backend
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.bytes_per_block = block_size * model.shape.kv_bytes_per_token(self.backend.dtype)
+        self.bytes_per_block = block_size * model.shape.kv_bytes_per_token(self.backend.kv_dtype)
         shape = model.shape
         self.caches = [
             self.backend.allocate_cache(num_blocks, block_size, shape.kv_heads, shape.head_size)

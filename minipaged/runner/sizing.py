@@ -60,7 +60,7 @@ def run_largest_step(
 def choose_num_blocks(
     config: EngineConfig, model: Model, max_model_len: int, default_bytes: int, most_bytes: int
 ) -> int:
-    block_bytes = config.block_size * model.shape.kv_bytes_per_token(model.backend.dtype)
+    block_bytes = config.block_size * model.shape.kv_bytes_per_token(model.backend.kv_dtype)
     if config.num_blocks:
         num_blocks = config.num_blocks
     elif config.kv_cache_memory_bytes:

@@ -41,7 +41,8 @@ def start_runner(
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):
-                    pretrained.require_memory("The model", dtype, widens=backend.name != "cpu")
+                    widens, quantized = backend.name != "cpu", bool(config.quantization)
+                    pretrained.require_memory("The model", dtype, widens, quantized)
                 model = pretrained.load(backend)
                 budget = cpu_budget(local_ranks)
             else:

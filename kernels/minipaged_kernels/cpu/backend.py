@@ -5,11 +5,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.cpu import rowwise
+from minipaged_kernels.cpu import formats, rowwise
 from minipaged_kernels.cpu.attention import paged_attention
-from minipaged_kernels.cpu.buffers import aligned_empty, keep_freed_memory
+from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memory
 from minipaged_kernels.cpu.jit import thread_count
-from minipaged_kernels.cpu.matmul import PackedLinear
+from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
 from minipaged_kernels.cpu.sample import penalise, sample
 from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
 
@@ -18,16 +18,28 @@ _NO_BIAS = np.empty(0, np.float32)
 _NO_ROTATION = np.empty((0, 0), np.float32)
 _NO_WINDOW = 2**40
 
+_CACHE_FORMATS = {
+    torch.float32: np.dtype(np.float32),
+    torch.float16: formats.FLOAT16,
+    torch.bfloat16: formats.BFLOAT16,
+}
+
 
 class CpuBackend:
-    """Arithmetic and the cache are float32. A 16-bit `weight_dtype` rounds the matrices only."""
+    """Activations are float32 between operations. The options concern matmuls and the cache."""
 
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, weight_dtype: torch.dtype = torch.float32) -> None:
-        self.weight_dtype = weight_dtype
+    def __init__(
+        self,
+        weight_dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype = torch.float32,
+        layer: type[PackedLinear] = Float32Linear,
+    ) -> None:
+        self.weight_dtype, self.kv_dtype, self.layer = weight_dtype, kv_dtype, layer
+        self.arena = Arena()
         self.threads = thread_count()
         keep_freed_memory()
 
@@ -37,14 +49,15 @@ class CpuBackend:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self.weight_dtype != torch.float32:
             weight = weight.to(self.weight_dtype)
-        return PackedLinear(weight, bias)
+        return self.layer(weight, bias, self.arena)
 
     def allocate_cache(
         self, num_blocks: int, block_size: int, kv_heads: int, head_size: int
     ) -> KVCache:
+        dtype = _CACHE_FORMATS[self.kv_dtype]
         return KVCache(
-            keys=aligned_empty((num_blocks, kv_heads, head_size, block_size), np.float32),
-            values=aligned_empty((num_blocks, kv_heads, block_size, head_size), np.float32),
+            keys=aligned_empty((num_blocks, kv_heads, head_size, block_size), dtype),
+            values=aligned_empty((num_blocks, kv_heads, block_size, head_size), dtype),
         )
 
     def add_rms_norm(self, residual: ndarray, x: ndarray, weight: ndarray, eps: float) -> ndarray:
@@ -93,7 +106,7 @@ class CpuBackend:
     ) -> ndarray:
         out = np.empty(queries.shape, np.float32)
         layout = batch.block_tables, batch.query_starts, batch.context_lens
-        paged_attention(queries, *cache, *layout, scale, window or _NO_WINDOW, self.threads, out)
+        paged_attention(*cache, queries, *layout, scale, window or _NO_WINDOW, self.threads, out)
         return out.reshape(len(out), -1)
 
     def apply_repetition_penalty(

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minipaged_kernels.cpu.jit import helper
-from minipaged_kernels.cpu.vector import WIDTH
+from minipaged_kernels.cpu.target import WIDTH
 
 CACHE_LINE = 64
+HUGE_PAGE = 2**21
+ARENA_BYTES = 2**27  # what is never touched takes no memory
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -17,6 +19,24 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     raw = np.empty(size + CACHE_LINE + 4 * WIDTH, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Arena:
+    """Weights, end to end in large allocations, for which NumPy asks Linux for huge pages.
+
+    A decode step reads them all. With 4 KB pages, translating addresses costs a third of its speed.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            raw = np.empty(max(size, ARENA_BYTES) + 2 * HUGE_PAGE, np.uint8)
+            self._free = raw[-raw.ctypes.data % HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        return taken.view(dtype).reshape(shape)
 
 
 @helper

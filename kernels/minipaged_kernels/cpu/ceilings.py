@@ -9,7 +9,8 @@ from numba import prange
 
 from minipaged_kernels.cpu.buffers import aligned_empty
 from minipaged_kernels.cpu.jit import kernel, thread_count
-from minipaged_kernels.cpu.vector import WIDTH, address, fma, load, prefetch, splat, store
+from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.vector import address, fma, load, prefetch, splat, store
 
 ROUNDS = 10**7
 BYTES = 2**29  # far more than any cache

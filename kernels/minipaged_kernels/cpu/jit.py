@@ -17,7 +17,7 @@ import torch
 from numba.core import event
 from numba.core.caching import FunctionCache
 
-from minipaged_kernels.cpu.vector import WIDTH
+from minipaged_kernels.cpu.target import FEATURES, WIDTH
 from minipaged_kernels.machine import usable_cores
 
 logger = logging.getLogger("minipaged.kernels")
@@ -31,11 +31,12 @@ FEW_ROWS = 8  # a small operation on fewer is not worth a second thread
 # which is what keeps a row's result independent of the batch around it.
 _HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 helper = numba.njit(**_HELPER)
-inline = numba.njit(**_HELPER, forceinline=True)
+INLINE = {**_HELPER, "forceinline": True}
+inline = numba.njit(**INLINE)
 
 # Numba's disk cache misses edits to a helper in another file, so all sources go into its key.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_VERSION = f"{hashlib.sha256(_SOURCES).hexdigest()[:10]}_{WIDTH}"
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES + repr([WIDTH, sorted(FEATURES)]).encode()).hexdigest()[:10]
 
 _NOT_CACHED = "Kernels are compiled at every start: set NUMBA_CACHE_DIR to a writable folder."
 
@@ -73,17 +74,17 @@ class Kernel:
     `serial_below` rows, a second build of the function runs on the calling thread.
     """
 
-    def __init__(self, function: FunctionType, serial_below: int) -> None:
+    def __init__(self, function: FunctionType, serial_below: int, typed_by: int) -> None:
         self.serial_below = serial_below
+        self.typed_by = typed_by  # the one argument whose dtype may vary
         self.threaded = _jit(function, parallel=True)
         self.serial = _jit(function, parallel=False)
         self._built: set[Any] = set()
 
     def __call__(self, *arguments: Any) -> None:
-        first = arguments[0]
-        if first.dtype not in self._built:
+        if arguments[self.typed_by].dtype not in self._built:
             self._build(arguments)
-        launch = self.serial if len(first) < self.serial_below else self.threaded, arguments
+        launch = self.serial if len(arguments[0]) < self.serial_below else self.threaded, arguments
         if _this_thread.recording is not None:
             _this_thread.recording.append(launch)
         _run([launch])
@@ -96,11 +97,11 @@ class Kernel:
             self.threaded.compile(signature)
             if self.serial_below:
                 self.serial.compile(signature)
-        self._built.add(arguments[0].dtype)
+        self._built.add(arguments[self.typed_by].dtype)
 
 
-def kernel(serial_below: int = 0) -> Callable[[Any], Kernel]:
-    return lambda function: Kernel(function, serial_below)
+def kernel(serial_below: int = 0, typed_by: int = 0) -> Callable[[Any], Kernel]:
+    return lambda function: Kernel(function, serial_below, typed_by)
 
 
 def record(forward: Callable[[], T]) -> Callable[[], T]:

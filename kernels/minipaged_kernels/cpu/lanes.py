@@ -9,6 +9,7 @@ from minipaged_kernels.cpu.vector import (
     Vector,
     fma,
     lane,
+    largest_lane,
     load,
     power_of_two,
     splat,
@@ -16,6 +17,8 @@ from minipaged_kernels.cpu.vector import (
     where_less,
     with_lane,
 )
+
+ROUNDER = 1.5 * 2.0**23  # floats this large have no fraction, so adding it rounds
 
 
 @inline
@@ -39,14 +42,6 @@ def store_some(target: Pointer, count: int, vector: Vector) -> None:
             target[i] = lane(vector, i)
 
 
-@inline
-def sum_lanes(vector: Vector) -> np.float32:
-    total = lane(vector, 0)
-    for i in range(1, WIDTH):
-        total += lane(vector, i)
-    return total
-
-
 @helper
 def largest(values: Pointer, count: int) -> np.float32:
     """The largest of `count` values, ignoring NaN."""
@@ -54,10 +49,7 @@ def largest(values: Pointer, count: int) -> np.float32:
     for i in range(0, count, WIDTH):
         x = load_some(values + i, count - i, -np.inf)
         best = where_less(best, x, x, best)
-    result = lane(best, 0)
-    for i in range(1, WIDTH):
-        result = max(result, lane(best, i))
-    return result
+    return largest_lane(best)
 
 
 @inline
@@ -66,7 +58,7 @@ def exp(x: Vector) -> Vector:
     x = where_less(x, splat(-88.0), splat(-88.0), x)
     x = where_less(splat(88.0), x, splat(88.0), x)
     # Split x into n * ln 2 + r, with n whole and |r| < 0.35. Then e ** x = 2 ** n * e ** r.
-    rounder = splat(1.5 * 2.0**23)  # floats this large have no fraction
+    rounder = splat(ROUNDER)
     n = fma(x, splat(1.4426950408889634), rounder) - rounder
     r = fma(n, splat(-0.693359375), x)  # ln 2 in two parts, as one float32 is too coarse
     r = fma(n, splat(2.1219444005469057e-4), r)

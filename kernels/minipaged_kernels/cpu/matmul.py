@@ -1,105 +1,58 @@
-"""Linear layers on packed weights.
+"""Matrix products on packed weights, in any format.
 
-Decoding multiplies a few rows by every weight of the model, so its speed is the speed at which
-weights arrive from memory. They are therefore kept in the checkpoint's own precision (16 bits
-widen to float32 exactly), and in the order in which they are read.
+A matrix is cut into panels of WIDTH outputs: [panel, step along the inputs, that step's weights].
+So the weights lie in the order in which they are read.
 """
 
+from typing import Any
+
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
+from numba.extending import overload
 
-from minipaged_kernels.cpu.buffers import aligned_empty
-from minipaged_kernels.cpu.jit import FEW_ROWS, helper, kernel, thread_count
-from minipaged_kernels.cpu.tile import halves, multiply
-from minipaged_kernels.cpu.vector import (
-    WIDENS_FLOAT16,
-    WIDTH,
-    address,
-    fma,
-    lane,
-    load,
-    prefetch,
-    registers,
-    splat,
-    store,
-)
+from minipaged_kernels.cpu import tile
+from minipaged_kernels.cpu.buffers import CACHE_LINE
+from minipaged_kernels.cpu.jit import INLINE, inline, kernel
+from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.tile import TILE_ROWS, Upcoming, build_multiply, build_tile
+from minipaged_kernels.cpu.vector import Pointer, address, as_bytes
 
+INT8_TILE_ROWS = TILE_ROWS // 2  # each row has integer sums as well as float ones
 ROWS_PER_PASS = 60  # this many rows of x stay in the L2 cache while the panels go by
 STREAMS = 4  # memory delivers several at once faster than one
-LOOK_AHEAD = 16  # vectors
-
-_STORED_AS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
-
-
-class PackedLinear:
-    """A matrix cut into panels of WIDTH outputs, each contiguous: [panel, input, WIDTH]."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        if weight.dtype not in _STORED_AS or (weight.dtype == torch.float16 and not WIDENS_FLOAT16):
-            weight = weight.float()
-        self.outputs, self.inputs = weight.shape
-        count = -(-self.outputs // WIDTH)
-        self.panels = aligned_empty((count, self.inputs, WIDTH), _STORED_AS[weight.dtype])
-        self.bias = np.zeros(count * WIDTH, np.float32)
-        if bias is not None:
-            self.bias[: self.outputs] = bias.float().numpy(force=True)
-
-        whole = self.outputs // WIDTH
-        panels = torch.from_numpy(self.panels).view(weight.dtype)
-        _pack(panels[:whole], weight[: whole * WIDTH])
-        if whole < count:  # zeros fill the last panel
-            missing = count * WIDTH - self.outputs
-            last = torch.nn.functional.pad(weight[whole * WIDTH :], (0, 0, 0, missing))
-            _pack(panels[whole:], last)
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        padded = len(self.bias)
-        out = np.empty((len(x), padded), np.float32)
-        if len(x) == 1:
-            matvec(self.panels, self.bias, x, out, thread_count())
-        else:
-            matmul(self.panels, self.bias, x, out)
-        if padded == self.outputs:
-            return out
-        trimmed = np.empty((len(x), self.outputs), np.float32)
-        copy_columns(out, trimmed)
-        return trimmed
-
-    def lookup(self, ids: np.ndarray) -> np.ndarray:
-        out = np.empty((len(ids), self.inputs), np.float32)
-        unpack_rows(self.panels, ids, out)
-        return out
-
-
-def _pack(panels: Tensor, rows: Tensor) -> None:
-    """Copy rows [panel * WIDTH, input] into panels [panel, input, WIDTH]."""
-    count, inputs, _ = panels.shape
-    # bfloat16 interleaves a panel's two halves: a shift and a mask then widen all of it.
-    parts = 2 if rows.dtype == torch.bfloat16 else 1
-    source = rows.reshape(count, parts, WIDTH // parts, inputs).permute(0, 3, 2, 1)
-    panels.view(source.shape).copy_(source)
+LOOK_AHEAD = 4096  # bytes, over all of a thread's streams
 
 
 @kernel()
-def matmul(panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+def matmul(
+    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
+) -> None:
     """out = x @ weight.T + bias. Each thread streams through its own run of panels."""
-    rows, inputs = x.shape
-    outputs = out.shape[1]
-    for first in range(0, rows, ROWS_PER_PASS):
-        for index in prange(len(panels)):
-            column = np.int64(index) * WIDTH
-            panel = address(panels) + column * inputs
-            multiply(
-                (address(out) + first * outputs + column, outputs),
-                (address(bias) + column, np.int64(0)),  # every row starts from the same bias
-                (address(x) + first * inputs, inputs),
-                (panel, np.int64(WIDTH)),
-                min(ROWS_PER_PASS, rows - first),
-                inputs,
-                halves(panel + inputs * WIDTH, inputs * WIDTH),  # the next panel
-            )
+    count, depth, step = panels.shape
+    panel_bytes, step_bytes, _ = panels.strides
+    rows, outputs = out.shape
+    tile_rows = INT8_TILE_ROWS if panels.itemsize == 1 else TILE_ROWS
+    for index in prange(threads):
+        thread = np.int64(index)
+        start, stop = count * thread // threads, count * (thread + 1) // threads
+        for first in range(0, rows, ROWS_PER_PASS):
+            height = min(ROWS_PER_PASS, rows - first)
+            for number in range(start, stop):
+                panel = address(panels) + number * depth * step
+                upcoming = _just_ahead(panel, step_bytes, LOOK_AHEAD)
+                if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
+                    following = number + 1 if number + 1 < stop else start
+                    p = as_bytes(address(panels)) + following * panel_bytes
+                    upcoming = p, p + panel_bytes // 2, step_bytes // 2
+                _multiply(
+                    (address(out) + first * outputs + number * WIDTH, outputs),
+                    (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
+                    (address(x) + first * x.shape[1], x.shape[1]),
+                    (panel, step),
+                    height,
+                    depth,
+                    upcoming,
+                )
 
 
 @kernel()
@@ -107,49 +60,45 @@ def matvec(
     panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
     """`matmul` for one row. Each thread cuts its panels into runs, and reads them side by side."""
+    count, depth, step = panels.shape
     for index in prange(threads):
         thread = np.int64(index)
-        first, stop = len(panels) * thread // threads, len(panels) * (thread + 1) // threads
-        run = (stop - first + STREAMS - 1) // STREAMS
-        for panel in range(first, first + run):
-            _side_by_side(panels, bias, x, out, panel, run, stop - 1)
+        start, stop = count * thread // threads, count * (thread + 1) // threads
+        run = (stop - start + STREAMS - 1) // STREAMS
+        for number in range(start, start + run):
+            panel = address(panels) + number * depth * step
+            _side_by_side(
+                (address(out) + number * WIDTH, run * WIDTH),
+                (address(bias) + number * WIDTH, run * WIDTH),
+                (address(x), np.int64(0)),
+                (panel, step),
+                (stop - number + run - 1) // run,  # the last run may be shorter
+                depth,
+                _just_ahead(panel, panels.strides[1], LOOK_AHEAD // STREAMS),
+                run * depth * step,
+            )
 
 
-@helper
-def _side_by_side(
-    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray,
-    first: int, run: int, last: int,
-) -> None:  # fmt: skip
-    """One row times several panels. Their sums are independent, so their latencies overlap."""
-
-    def column(stream: int) -> int:
-        return min(first + stream * run, last) * WIDTH  # a stream with no panel repeats the last
-
-    inputs, sums = x.shape[1], registers(STREAMS)
-    for stream in range(STREAMS):
-        sums[stream] = load(address(bias) + column(stream))
-    for k in range(inputs):
-        for stream in range(STREAMS):
-            weights = address(panels) + column(stream) * inputs + k * WIDTH
-            for half in halves(weights + LOOK_AHEAD * WIDTH, WIDTH):  # may be two cache lines
-                prefetch(half)
-            sums[stream] = fma(splat(x[0, k]), load(weights), sums[stream])
-    for stream in range(STREAMS):
-        store(address(out) + column(stream), sums[stream])
+@inline
+def _just_ahead(panel: Pointer, step_bytes: int, distance: int) -> Upcoming:
+    ahead = as_bytes(panel) + distance
+    return ahead, ahead + CACHE_LINE, step_bytes
 
 
-@kernel(serial_below=FEW_ROWS)
-def unpack_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
-    inputs = out.shape[1]
-    for row in prange(len(ids)):
-        panel = address(panels) + ids[row] // WIDTH * inputs * WIDTH
-        for k in range(inputs):
-            out[row, k] = lane(load(panel + k * WIDTH), ids[row] % WIDTH)
+def _by_format(usual: Any, for_int8: Any) -> Any:
+    """A function that compiles as one of two builds of the tile, by the dtype of `b`."""
+
+    def either(*arguments: Any) -> None:
+        """Only kernels call it."""
+
+    @overload(either, strict=False, jit_options=INLINE)
+    def choose(out: Any, start: Any, a: Any, b: Any, *others: Any) -> Any:
+        return (for_int8 if b[0].dtype.bitwidth == 8 else usual).py_func
+
+    return either
 
 
-@kernel(serial_below=FEW_ROWS)
-def copy_columns(source: np.ndarray, out: np.ndarray) -> None:
-    """`out[:] = source[:, :n]`, as a kernel so that a recording repeats it."""
-    for row in prange(len(out)):
-        for column in range(out.shape[1]):
-            out[row, column] = source[row, column]
+_multiply = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, grouped=True))
+_side_by_side = _by_format(
+    build_tile(STREAMS, side_by_side=True), build_tile(STREAMS, grouped=True, side_by_side=True)
+)

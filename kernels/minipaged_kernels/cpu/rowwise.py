@@ -6,8 +6,18 @@ import numpy as np
 from numba import prange
 
 from minipaged_kernels.cpu.jit import FEW_ROWS, helper, inline, kernel
-from minipaged_kernels.cpu.lanes import exp, load_some, store_some, sum_lanes
-from minipaged_kernels.cpu.vector import WIDTH, Pointer, Vector, address, fma, splat, where_less
+from minipaged_kernels.cpu.lanes import exp, load_some, store_some
+from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.vector import (
+    Pointer,
+    Vector,
+    address,
+    fma,
+    narrow,
+    splat,
+    sum_lanes,
+    where_less,
+)
 from minipaged_kernels.interface import Activation
 
 
@@ -106,7 +116,7 @@ def rotation(positions: np.ndarray, frequencies: np.ndarray, scale: float, out: 
             out[row, half + i] = math.sin(angle) * scale
 
 
-@kernel(serial_below=FEW_ROWS)
+@kernel(serial_below=FEW_ROWS, typed_by=3)
 def write_cache(
     qkv: np.ndarray,  # [tokens, (heads + 2 * kv_heads) * head_size]
     rotation: np.ndarray,  # [tokens, head_size], or empty for no RoPE
@@ -130,9 +140,9 @@ def write_cache(
             key = source + (heads + head) * size
             value = key + kv_heads * size
             for d in range(size):
-                keys[block, head, d, offset] = key[d]
+                keys[block, head, d, offset] = narrow(address(keys), key[d])
             for d in range(size):
-                values[block, head, offset, d] = value[d]
+                values[block, head, offset, d] = narrow(address(values), value[d])
 
 
 @inline

@@ -8,8 +8,9 @@ import numpy as np
 from numba import prange
 
 from minipaged_kernels.cpu.jit import FEW_ROWS, helper, kernel
-from minipaged_kernels.cpu.lanes import exp, largest, load_some, sum_lanes
-from minipaged_kernels.cpu.vector import WIDTH, address, load, splat, store, where_less
+from minipaged_kernels.cpu.lanes import exp, largest, load_some
+from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.vector import address, load, splat, store, sum_lanes, where_less
 
 INFINITY_BITS = 0x7F800000
 

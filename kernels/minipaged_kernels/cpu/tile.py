@@ -1,7 +1,8 @@
-"""The register tile: the one inner loop behind the matmul and both halves of attention.
+"""The register tile: the one inner loop behind every matmul and both halves of attention.
 
 A load costs as much as a multiply-add, so each loaded vector has to be used several times. The
-tile keeps several rows of sums in registers, and every vector of `b` serves them all.
+tile keeps several rows of sums in registers, and every vector of `b` serves them all. The dtype of
+`b` says how it is loaded and multiplied (`formats.py`); `a` is always read 32 bits at a time.
 
 Every sum runs over k in order, whatever the number of rows. So a row's result has the same bits
 alone or in any batch.
@@ -12,46 +13,96 @@ from typing import Any
 import numpy as np
 
 from minipaged_kernels.cpu.jit import inline
+from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.vector import (
-    WIDTH,
-    Pair,
     Pointer,
     address,
+    element_size,
     fence,
     fma,
+    from_integers,
     load,
+    load_scales,
+    multiply_add,
     prefetch,
     registers,
     splat,
     store,
 )
+from minipaged_kernels.quantization import GROUP
 
 TILE_ROWS = 12 if WIDTH == 32 else 6  # AVX-512 has twice the registers
 
+# In int8, a step along k is a whole group. A row of `a` has its words, then these two.
+GROUP_WORDS = GROUP // 4
+OFFSET, SCALE = GROUP_WORDS, GROUP_WORDS + 1
+ROW_GROUP_WORDS = GROUP_WORDS + 2
+
 Matrix = tuple[Pointer, int]  # the top left element, and the distance from one row to the next
+Upcoming = tuple[Pointer, Pointer, int]  # two runs of bytes to prefetch, and the bytes in a step
 
 
-@inline
-def multiply(
-    out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, upcoming: Pair
-) -> None:
-    """out[rows, WIDTH] = start[rows, WIDTH] + a[rows, depth] @ b[depth, WIDTH].
+def build_tile(height: int, grouped: bool = False, side_by_side: bool = False) -> Any:
+    """Sums stay in registers only if their number is a constant, so each height has its build.
 
-    Meanwhile, as many elements as `b` has are fetched for a later call, half from each pointer of
-    `upcoming`: memory delivers two streams faster than one. Each tile fetches its share, so that
-    memory works for as long as the arithmetic does.
+    `grouped` is for int8. With `side_by_side`, the rows do not share `b`: each has its own,
+    `spacing` elements after that of the row above.
     """
-    tiles, pace = 1, WIDTH // 2
-    if rows > TILE_ROWS:
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        pace = (pace + tiles - 1) // tiles
-    first = 0
-    for tile in range(tiles):
-        # Seven rows go as 3 + 4, not 6 + 1: with one sum, each multiply-add waits for the last.
-        stop = rows if tile == tiles - 1 else rows * (tile + 1) // tiles
-        operands = _from(out, first), _from(start, first), _from(a, first), b, depth
-        _tile(stop - first, *operands, upcoming + tile * depth * pace, pace)
-        first = stop
+    shorter = build_tile(height - 1, grouped, side_by_side) if height > 1 else _nothing
+
+    @inline
+    def add_products(
+        sums: Pointer, a: Matrix, b: Matrix, depth: int, upcoming: Upcoming, spacing: int
+    ) -> None:
+        p, q, pace = upcoming
+        for k in range(depth):
+            fence()  # two rounds at once would need more registers than there are
+            for row in range(height):
+                if row == 0 or side_by_side:
+                    ahead = k * pace + row * spacing * element_size(b[0])
+                    prefetch(p + ahead)
+                    prefetch(q + ahead)
+                    weights = load(_at(b, k) + row * spacing)
+                sums[row] = multiply_add(b[0], splat(_at(a, row)[k]), weights, sums[row])
+
+    @inline
+    def add_groups(
+        sums: Pointer, a: Matrix, b: Matrix, depth: int, upcoming: Upcoming, spacing: int
+    ) -> None:
+        """Sum each group's products as integers, then scale them into `sums`."""
+        p, q, pace = upcoming
+        words = b[1] // (4 * WIDTH)  # GROUP_WORDS. A constant would be unrolled, and would spill.
+        integers = registers(height)
+        for k in range(depth):
+            x, w = shifted(a, k * ROW_GROUP_WORDS), _at(b, k)
+            for row in range(height):
+                integers[row] = splat(_at(x, row)[OFFSET])
+            share = p + k * pace, q + k * pace, pace // GROUP_WORDS
+            add_products(integers, x, (w, np.int64(4 * WIDTH)), words, share, spacing)
+            for row in range(height):
+                if row == 0 or side_by_side:
+                    scales = load_scales(w + GROUP * WIDTH + row * spacing)
+                both = scales * splat(_at(x, row)[SCALE])
+                sums[row] = fma(from_integers(integers[row]), both, sums[row])
+
+    add = add_groups if grouped else add_products
+
+    @inline
+    def tile(
+        out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int,
+        upcoming: Upcoming, spacing: int,
+    ) -> None:  # fmt: skip
+        """out[rows, WIDTH] = start[rows, WIDTH] + a[rows, depth] @ b[depth, WIDTH]."""
+        if rows < height:
+            return shorter(out, start, a, b, rows, depth, upcoming, spacing)
+        sums = registers(height)
+        for row in range(height):
+            sums[row] = load(_at(start, row))
+        add(sums, a, b, depth, upcoming, spacing)
+        for row in range(height):
+            store(_at(out, row), sums[row])
+
+    return tile
 
 
 @inline
@@ -59,39 +110,35 @@ def _nothing(*arguments: Any) -> None:
     """A tile of no rows."""
 
 
-def _build_tile(height: int) -> Any:
-    """Sums stay in registers only if their number is a constant, so each height has its build."""
-    shorter = _build_tile(height - 1) if height > 1 else _nothing
+def build_multiply(height: int, grouped: bool = False) -> Any:
+    tile = build_tile(height, grouped)
 
     @inline
-    def tile(
-        rows: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix, depth: int,
-        upcoming: Pair, pace: int,
-    ) -> None:  # fmt: skip
-        if rows < height:
-            return shorter(rows, out, start, a, b, depth, upcoming, pace)
-        sums = registers(height)
-        for row in range(height):
-            sums[row] = load(_at(start, row))
-        for k in range(depth):
-            fence()  # two rounds at once would need more registers than there are
-            for stream in upcoming:
-                prefetch(stream + k * pace)
-            shared = load(_at(b, k))
-            for row in range(height):
-                sums[row] = fma(splat(_at(a, row)[k]), shared, sums[row])
-        for row in range(height):
-            store(_at(out, row), sums[row])
+    def multiply(
+        out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, upcoming: Upcoming
+    ) -> None:
+        """The tile, for any number of rows.
 
-    return tile
+        Each tile prefetches its share, so that memory works for as long as the arithmetic does.
+        """
+        p, q, pace = upcoming
+        tiles = 1
+        if rows > height:
+            tiles = (rows + height - 1) // height
+            pace = (pace + tiles - 1) // tiles
+        first = 0
+        for index in range(tiles):
+            # Seven rows go as 3 + 4, not 6 + 1: with one sum, each multiply-add waits for the last.
+            stop = rows if index == tiles - 1 else rows * (index + 1) // tiles
+            operands = _from(out, first), _from(start, first), _from(a, first), b
+            share = p + index * depth * pace, q + index * depth * pace, pace
+            tile(*operands, stop - first, depth, share, np.int64(0))
+            first = stop
+
+    return multiply
 
 
-_tile = _build_tile(TILE_ROWS)
-
-
-@inline
-def halves(start: Pointer, count: int) -> Pair:
-    return start, start + count // 2
+multiply = build_multiply(TILE_ROWS)
 
 
 @inline

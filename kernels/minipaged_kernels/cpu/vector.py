@@ -23,71 +23,23 @@ Nothing checks bounds, and a pointer does not keep its array alive.
 """
 
 import operator
-import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core.cgutils import alloca_once, get_or_insert_function, unpack_tuple
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.cgutils import alloca_once, unpack_tuple
+from numba.extending import intrinsic, overload
+from numba.np.numpy_support import as_dtype
 
-_FEATURES = binding.get_host_cpu_features()
-_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
-WIDENS_FLOAT16 = _IS_ARM or bool(_FEATURES.get("f16c"))
-
-
-def _choose_width() -> int:
-    """As wide as lets the six sums of a tile, and their operands, stay in registers."""
-    if forced := os.environ.get("MINIPAGED_VECTOR_WIDTH"):
-        if forced not in ("8", "16", "32"):
-            raise ValueError(f"MINIPAGED_VECTOR_WIDTH must be 8, 16 or 32, not {forced!r}.")
-        return int(forced)
-    if _FEATURES.get("avx512f"):
-        return 32  # two 16-lane registers
-    if _FEATURES.get("avx") or _IS_ARM:
-        return 16  # two of AVX's 16 registers, or four of NEON's 32
-    return 8
-
-
-WIDTH = _choose_width()
+from minipaged_kernels.cpu import formats, products
+from minipaged_kernels.cpu.llvm import FLOATS, INT, INTS, VECTOR, call, emit, integers, join, split
+from minipaged_kernels.cpu.target import WIDTH
 
 # For annotations only: Numba infers the types that it compiles.
 Vector = Any
 Pointer = Any
 Pair = Any  # of pointers
-
-_INT = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-_INTS = ir.VectorType(_INT, WIDTH)
-
-
-class _VectorType(types.Type):
-    pass
-
-
-_vector = _VectorType("Vector")
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
-
-
-def _emit(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Adapt `build(builder, *arguments)` to the form in which Numba calls a code generator."""
-    return lambda context, builder, signature, arguments: build(builder, *arguments)
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(get_or_insert_function(builder.module, kind, name), arguments)
-
-
-def _read(builder: Any, pointer: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1, typ=kind)
 
 
 @intrinsic
@@ -100,7 +52,7 @@ def address(_: Any, array: Any) -> Any:
 
 @intrinsic
 def _advance(_: Any, pointer: Any, count: Any) -> Any:
-    return pointer(pointer, types.int64), _emit(lambda b, p, n: b.gep(p, [n]))
+    return pointer(pointer, types.int64), emit(lambda b, p, n: b.gep(p, [n]))
 
 
 @overload(operator.add)
@@ -120,59 +72,108 @@ def _is_pair(kind: Any) -> bool:
     return isinstance(kind, types.UniTuple) and isinstance(kind.dtype, types.CPointer)
 
 
-def _join(b: Any, low: Any, high: Any) -> Any:
-    return b.shuffle_vector(low, high, _INTS(list(range(WIDTH))))
+def _dtype(pointer: Any) -> Any:
+    return as_dtype((pointer[0] if _is_pair(pointer) else pointer).dtype)
 
 
-def _load_pair(b: Any, pair: Any) -> Any:
-    half = ir.VectorType(ir.FloatType(), WIDTH // 2)
-    return _join(b, *(_read(b, pointer, half) for pointer in unpack_tuple(b, pair)))
+@intrinsic
+def as_bytes(_: Any, pointer: Any) -> Any:
+    kind = ir.IntType(8).as_pointer()
+    return types.CPointer(types.uint8)(pointer), emit(lambda b, p: b.bitcast(p, kind))
 
 
-def _load_bfloat16(b: Any, pointer: Any) -> Any:
-    """A bfloat16 is the top half of a float32. Word j holds lanes j (low) and j + WIDTH / 2."""
-    kind = ir.VectorType(_INT, WIDTH // 2)
-    words = _read(b, pointer, kind)
-    low, high = b.shl(words, kind(16)), b.and_(words, kind(-0x10000))
-    return b.bitcast(_join(b, low, high), _FLOATS)
-
-
-# NumPy has no bfloat16 and Numba no float16, so integer types stand for them.
-_LOADS = {
-    types.float32: lambda b, p: _read(b, p, _FLOATS),
-    types.int16: lambda b, p: b.fpext(_read(b, p, ir.VectorType(ir.HalfType(), WIDTH)), _FLOATS),
-    types.uint16: _load_bfloat16,
-}
+@intrinsic
+def element_size(_: Any, pointer: Any) -> Any:
+    size = ir.IntType(64)(_dtype(pointer).itemsize)
+    return types.int64(pointer), emit(lambda b, p: size)
 
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    return _vector(pointer), _emit(_load_pair if _is_pair(pointer) else _LOADS[pointer.dtype])
+    def both(b: Any, pair: Any) -> Any:
+        return join(b, [formats.read(b, _dtype(pointer), p, WIDTH // 2) for p in unpack_tuple(b, pair)])
+
+    def whole(b: Any, p: Any) -> Any:
+        return formats.read(b, _dtype(pointer), p, WIDTH)
+
+    return VECTOR(pointer), emit(both if _is_pair(pointer) else whole)
+
+
+@intrinsic
+def load_scales(_: Any, pointer: Any) -> Any:
+    return VECTOR(pointer), emit(formats.read_halves)
+
+
+@intrinsic
+def narrow(_: Any, pointer: Any, x: Any) -> Any:
+    signature = pointer.dtype(pointer, types.float32)
+    return signature, emit(lambda b, p, x: formats.narrow(b, _dtype(pointer), x))
+
+
+@intrinsic
+def multiply_add(_: Any, pointer: Any, x: Any, y: Any, z: Any) -> Any:
+    build = products.for_format(_dtype(pointer))
+    return VECTOR(pointer, x, y, z), emit(lambda b, p, *operands: build(b, *operands))
+
+
+@intrinsic
+def from_integers(_: Any, x: Any) -> Any:
+    return VECTOR(x), emit(lambda b, x: b.sitofp(b.bitcast(x, INTS), FLOATS))
+
+
+def _reduce(combine: Callable[..., Any]) -> Any:
+    """Half of the lanes with the other half, until one is left."""
+
+    def build(b: Any, x: Any) -> Any:
+        while x.type.count > 1:
+            x = combine(b, *split(b, x, x.type.count // 2))
+        return b.extract_element(x, INT(0))
+
+    return types.float32(VECTOR), emit(build)
+
+
+@intrinsic
+def sum_lanes(_: Any, x: Any) -> Any:
+    return _reduce(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def largest_lane(_: Any, x: Any) -> Any:
+    return _reduce(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
+
+
+@intrinsic
+def store_low_bytes(_: Any, pointer: Any, vector: Any) -> Any:
+    def build(b: Any, p: Any, v: Any) -> None:
+        kind = integers(8, WIDTH)
+        b.store(b.trunc(b.bitcast(v, INTS), kind), b.bitcast(p, kind.as_pointer()), align=1)
+
+    return types.void(pointer, VECTOR), emit(build)
 
 
 @intrinsic
 def store(_: Any, pointer: Any, vector: Any) -> Any:
     def build(b: Any, p: Any, v: Any) -> None:
-        b.store(v, b.bitcast(p, _FLOATS.as_pointer()), align=1)
+        b.store(v, b.bitcast(p, FLOATS.as_pointer()), align=1)
 
-    return types.void(pointer, _vector), _emit(build)
+    return types.void(pointer, VECTOR), emit(build)
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
     def build(b: Any, p: Any) -> None:
-        read, keep_close, data = _INT(0), _INT(3), _INT(1)
+        read, into_l2, data = INT(0), INT(2), INT(1)
         byte = b.bitcast(p, ir.IntType(8).as_pointer())
-        _call(b, "llvm.prefetch.p0", ir.VoidType(), byte, read, keep_close, data)
+        call(b, "llvm.prefetch.p0", ir.VoidType(), byte, read, into_l2, data)
 
-    return types.void(pointer), _emit(build)
+    return types.void(pointer), emit(build)
 
 
 @intrinsic(prefer_literal=True)
 def registers(_: Any, count: Any) -> Any:
     """It is stack memory, until LLVM unrolls the loops over it and sees only constant indexes."""
     size = count.literal_value
-    return types.CPointer(_vector)(count), _emit(lambda b, _: alloca_once(b, _FLOATS, size))
+    return types.CPointer(VECTOR)(count), emit(lambda b, _: alloca_once(b, FLOATS, size))
 
 
 @intrinsic
@@ -180,33 +181,32 @@ def fence(_: Any) -> Any:
     def build(b: Any) -> None:
         b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    return types.void(), _emit(build)
+    return types.void(), emit(build)
 
 
 @intrinsic
 def splat(_: Any, x: Any) -> Any:
     def build(b: Any, x: Any) -> Any:
-        first = b.insert_element(_FLOATS(None), x, _INT(0))
-        return b.shuffle_vector(first, first, _INTS(0))
+        first = b.insert_element(FLOATS(None), x, INT(0))
+        return b.shuffle_vector(first, first, INTS(0))
 
-    return _vector(types.float32), _emit(build)
+    return VECTOR(types.float32), emit(build)
 
 
 @intrinsic
 def lane(_: Any, vector: Any, index: Any) -> Any:
-    return types.float32(_vector, types.int64), _emit(ir.IRBuilder.extract_element)
+    return types.float32(VECTOR, types.int64), emit(ir.IRBuilder.extract_element)
 
 
 @intrinsic
 def with_lane(_: Any, vector: Any, index: Any, x: Any) -> Any:
-    signature = _vector(_vector, types.int64, types.float32)
-    return signature, _emit(lambda b, v, i, x: b.insert_element(v, x, i))
+    signature = VECTOR(VECTOR, types.int64, types.float32)
+    return signature, emit(lambda b, v, i, x: b.insert_element(v, x, i))
 
 
 @intrinsic
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
-    name = f"llvm.fmuladd.v{WIDTH}f32"
-    return _vector(x, y, z), _emit(lambda b, *operands: _call(b, name, _FLOATS, *operands))
+    return VECTOR(x, y, z), emit(products.fma)
 
 
 @intrinsic
@@ -214,7 +214,7 @@ def where_less(_: Any, left: Any, right: Any, x: Any, y: Any) -> Any:
     def build(b: Any, left: Any, right: Any, x: Any, y: Any) -> Any:
         return b.select(b.fcmp_ordered("<", left, right), x, y)
 
-    return _vector(left, right, x, y), _emit(build)
+    return VECTOR(left, right, x, y), emit(build)
 
 
 @intrinsic
@@ -223,23 +223,23 @@ def power_of_two(_: Any, n: Any) -> Any:
 
     def build(b: Any, n: Any) -> Any:
         # Floats from 2**23 up step by 1, so this sum has n + 127 in its lowest bits.
-        bits = b.bitcast(b.fadd(n, _FLOATS(2.0**23 + 127)), _INTS)
-        return b.bitcast(b.shl(bits, _INTS(23)), _FLOATS)
+        bits = b.bitcast(b.fadd(n, FLOATS(2.0**23 + 127)), INTS)
+        return b.bitcast(b.shl(bits, INTS(23)), FLOATS)
 
-    return _vector(n), _emit(build)
+    return VECTOR(n), emit(build)
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: Callable[..., Any]) -> None:
     @intrinsic
     def lanewise(_: Any, x: Any, y: Any) -> Any:
-        return _vector(x, y), _emit(instruction)
+        return VECTOR(x, y), emit(instruction)
 
     @overload(symbol)
     def for_vectors(x: Any, y: Any) -> Any:
         def apply(x: Any, y: Any) -> Any:
             return lanewise(x, y)
 
-        return apply if x == y == _vector else None
+        return apply if x == y == VECTOR else None
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)

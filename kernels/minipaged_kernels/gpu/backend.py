@@ -22,8 +22,10 @@ ACTIVATION_COLUMNS = 1024
 class TritonBackend(ReferenceBackend):
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, kv_dtype)
         multiprocessors = 4  # the interpreter pretends to be a small GPU
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count

@@ -141,5 +141,12 @@ def move_heads(
         cos = tl.load(angles + dim, dim < HALF, 0.0)
         sin = tl.load(angles + HALF + dim, dim < HALF, 0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
+    if target.dtype.element_ty == tl.float16:  # an infinity would make attention NaN
+        x, y = limit_to_float16(x), limit_to_float16(y)
     tl.store(target + where, x, in_x)
     tl.store(target + HALF + where, y, in_y)
+
+
+@triton.jit
+def limit_to_float16(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))

@@ -15,16 +15,18 @@ def check_kernels(
     backend: Backend, heads: int, kv_heads: int, head_size: int, block_size: int
 ) -> None:
     """Run every kernel at a model's shape, and raise if one differs from the reference."""
-    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)  # where TF32 cannot be on
+    cpu = torch.device("cpu")  # where TF32 cannot be on
+    reference = ReferenceBackend(cpu, backend.dtype, backend.kv_dtype)
+    tolerance = max(TOLERANCE[backend.dtype], TOLERANCE[backend.kv_dtype])
     shape = heads, kv_heads, head_size, block_size
     expected = _exercise(reference, *shape)
     for name, actual in _exercise(backend, *shape).items():
-        require_close(name, actual.cpu(), expected[name])
+        require_close(name, actual.cpu(), expected[name], tolerance)
 
 
-def require_close(name: str, actual: Tensor, expected: Tensor) -> None:
+def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float = 0) -> None:
     error = float((actual.float() - expected.float()).norm() / expected.float().norm())
-    if not error <= TOLERANCE[expected.dtype]:  # written so that NaN fails
+    if not error <= (tolerance or TOLERANCE[expected.dtype]):  # written so that NaN fails
         raise ArithmeticError(f"{name} has a relative error of {error:.1e}")
 
 

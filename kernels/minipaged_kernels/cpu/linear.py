@@ -1,0 +1,101 @@
+"""Linear layers: packing a checkpoint's matrix into panels, and calling the matmul on them."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numba import prange
+from torch import Tensor
+
+from minipaged_kernels.cpu import formats
+from minipaged_kernels.cpu.buffers import Arena
+from minipaged_kernels.cpu.jit import FEW_ROWS, kernel, thread_count
+from minipaged_kernels.cpu.matmul import matmul, matvec
+from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
+from minipaged_kernels.cpu.vector import address, lane, load
+
+WEIGHTS_AT_ONCE = 2**19  # while packing, so that no copy of a whole matrix is ever made
+
+
+class PackedLinear:
+    """What the formats have in common. Each says how to pack, and how to prepare a row."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
+        self.outputs, self.inputs = weight.shape
+        count = -(-self.outputs // WIDTH)
+        self.bias = np.zeros(count * WIDTH, np.float32)
+        if bias is not None:
+            self.bias[: self.outputs] = bias.float().numpy(force=True)
+
+        at_once = max(1, WEIGHTS_AT_ONCE // (WIDTH * self.inputs))
+        for first in range(0, count, at_once):
+            rows = weight[first * WIDTH : (first + at_once) * WIDTH].detach().cpu()
+            if missing := -len(rows) % WIDTH:  # zeros fill the last panel
+                rows = F.pad(rows, (0, 0, 0, missing))
+            packed = self.pack(rows.unflatten(0, (-1, WIDTH)))
+            if first == 0:
+                self.panels = arena.empty((count, *packed.shape[1:]), packed.dtype)
+            self.panels[first : first + at_once] = packed
+
+    def pack(self, rows: Tensor) -> np.ndarray:
+        """[panels, WIDTH, inputs] -> [panels, steps, a step's weights], in a dtype of `formats`."""
+        raise NotImplementedError
+
+    def prepare(self, x: np.ndarray) -> np.ndarray:
+        """Rows as the tile reads them: 32-bit words, held in a float32 array."""
+        return x
+
+    def unpack(self, ids: np.ndarray, out: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        padded = len(self.bias)
+        out = np.empty((len(x), padded), np.float32)
+        multiply = matvec if len(x) == 1 else matmul
+        multiply(self.panels, self.bias, self.prepare(x), out, thread_count())
+        if padded == self.outputs:
+            return out
+        trimmed = np.empty((len(x), self.outputs), np.float32)
+        copy_columns(out, trimmed)
+        return trimmed
+
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        out = np.empty((len(ids), self.inputs), np.float32)
+        self.unpack(ids, out)
+        return out
+
+
+class Float32Linear(PackedLinear):
+    """Float32 products. Weights stay in the checkpoint's 16 bits, which widen exactly."""
+
+    def pack(self, rows: Tensor) -> np.ndarray:
+        if rows.dtype == torch.bfloat16:
+            halves = rows.unflatten(1, (2, -1)).permute(0, 3, 2, 1)  # [panels, inputs, lanes, 2]
+            return as_format(halves, formats.BFLOAT16_HALVES)
+        if rows.dtype == torch.float16 and CONVERTS_FLOAT16:
+            return as_format(rows.mT, formats.FLOAT16)
+        return as_format(rows.float().mT, np.dtype(np.float32))
+
+    def unpack(self, ids: np.ndarray, out: np.ndarray) -> None:
+        widen_rows(self.panels, ids, out)
+
+
+def as_format(panels: Tensor, dtype: np.dtype) -> np.ndarray:
+    """The same bytes, with all the axes of a step joined."""
+    steps = panels.contiguous().view(-1).view(torch.uint8).view(*panels.shape[:2], -1)
+    return steps.numpy().view(dtype)
+
+
+@kernel(serial_below=FEW_ROWS)
+def widen_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    for row in prange(len(ids)):
+        panel = address(panels[ids[row] // WIDTH])
+        for k in range(out.shape[1]):
+            out[row, k] = lane(load(panel + k * panels.shape[2]), ids[row] % WIDTH)
+
+
+@kernel(serial_below=FEW_ROWS)
+def copy_columns(source: np.ndarray, out: np.ndarray) -> None:
+    """`out[:] = source[:, :n]`, as a kernel so that a recording repeats it."""
+    for row in prange(len(out)):
+        for column in range(out.shape[1]):
+            out[row, column] = source[row, column]

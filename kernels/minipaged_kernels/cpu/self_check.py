@@ -1,0 +1,52 @@
+"""Choosing the linear layer. A special instruction is used only if it agrees with the reference."""
+
+from collections.abc import Callable
+
+import torch
+
+from minipaged_kernels.cpu import products
+from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
+from minipaged_kernels.cpu.buffers import Arena
+from minipaged_kernels.cpu.int8 import Int8Linear, PlainInt8Linear
+from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
+from minipaged_kernels.quantization import QuantizedLinear
+
+TOLERANCE = 1e-5  # both sides multiply the same rounded numbers
+
+
+def choose_layer(
+    dtype: torch.dtype, quantized: bool, warn: Callable[[str, str], None]
+) -> type[PackedLinear]:
+    """`warn` takes a cause and its remedy."""
+    special: type[PackedLinear]
+    plain: type[PackedLinear]
+    if quantized:
+        product, special, plain = products.INT8, Int8Linear, PlainInt8Linear
+    else:
+        product = products.BFLOAT16 if dtype == torch.bfloat16 else None
+        special, plain = Bfloat16Linear, Float32Linear
+    if product is None:
+        return plain
+    try:
+        check_layer(special)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        warn(f"The matmul with {product.name} failed its check ({cause})", "Using slower code")
+        return plain
+    return special
+
+
+def check_layer(kind: type[PackedLinear]) -> None:
+    """Rows of 1 and -1 are the largest that integers get, where a sum might saturate."""
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, 101, generator=generator).bfloat16() for rows in (77, 19))
+    weight[0], weight[1], x[0], x[1] = 1, -1, 1, -1
+    weight, x = weight.float(), x.float()
+    is_int8 = issubclass(kind, Int8Linear)
+    expected = QuantizedLinear(weight, None, x.dtype)(x) if is_int8 else x @ weight.T
+    layer = kind(weight, None, Arena())
+    for rows in (1, len(x)):  # the two kernels
+        actual = torch.from_numpy(layer(x[:rows].numpy()))
+        error = float((actual - expected[:rows]).norm() / expected[:rows].norm())
+        if not error <= TOLERANCE:  # written so that NaN fails
+            raise ArithmeticError(f"a relative error of {error:.1e}")
