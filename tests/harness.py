@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 
+from kernel_checks import fill_with_nan
 from minipaged import LLM, SamplingParams
+from minipaged.distance import LogitsRecorder
 from minipaged.parity import reference_greedy
 
 ROOT = Path(__file__).parent.parent
 MAX_STEPS = 3000
+CHEAPER_FORMATS = [{"dtype": "bfloat16"}, {"quantization": "int8"}, {"kv_cache_dtype": "bfloat16"}]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -24,9 +27,9 @@ def harsh_llm(model, **options):
     llm = LLM(model, **{"device": "cpu"} | options)
     for cache in llm.engine.runner.caches:
         for array in cache:
-            array[:] = torch.nan
+            fill_with_nan(array)
     for host in llm.engine.runner.mover.hosts:
-        host[:] = torch.nan
+        fill_with_nan(host)
 
     schedule = llm.engine.scheduler.schedule
     llm.steps = []  # for each step, the (start, end) of its chunks
@@ -68,12 +71,6 @@ def drain(engine):
     while engine.has_unfinished_requests():
         results |= {output.request_id: output for output in engine.step()}
     return results
-
-
-class LogitsRecorder(list):
-    def __call__(self, input_ids, scores):
-        self.append(scores[0].cpu())
-        return scores
 
 
 def forcing(token_ids):

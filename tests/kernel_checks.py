@@ -28,6 +28,11 @@ ATTENTION_SHAPES = [
 ]
 
 
+def fill_with_nan(array):
+    """All ones is NaN in every format, whichever dtype stands for it."""
+    torch.as_tensor(array).view(torch.uint8).fill_(255)
+
+
 def pair(backend, *shape, scale=1.0):
     """The same random numbers for the back end and for float64."""
     values = (torch.randn(shape) * scale).to(backend.dtype)
@@ -66,7 +71,7 @@ def check_attention(
     pool_blocks = pool_blocks or used
     cache = backend.allocate_cache(pool_blocks, block_size, kv_heads, head_size)
     for array in cache:
-        array[-used:] = torch.nan
+        fill_with_nan(array[-used:])
     blocks = iter(rng.sample(range(pool_blocks - used, pool_blocks), used))
 
     chunks, rows, expected = [], [], []
@@ -79,6 +84,7 @@ def check_attention(
         chunks.append(Chunk(sequence, start, end))
         rows.append(qkv[start:].flatten(1))
         q, k, v = qkv.double().split([heads, kv_heads, kv_heads], dim=1)
+        k, v = (x.to(backend.kv_dtype).double() for x in (k, v))
         expected.append(dense_attention(q, k, v, 0.2, window)[start:])
 
     batch = flatten(chunks, block_size).on(backend)
@@ -86,6 +92,17 @@ def check_attention(
     assert_close(
         backend, backend.attention(queries, cache, batch, 0.2, window), torch.cat(expected)
     )
+
+
+def check_float16_overflow(backend):
+    """Token 0's key and value are too large. Its query ignores the key; token 1's picks it."""
+    qkv = torch.zeros(2, 3, 16)
+    qkv[0, 1, 0], qkv[0, 2, :2], qkv[1, 0, 0] = 1e6, torch.tensor([1e6, -1e30]), 1
+    batch = flatten([Chunk(Sequence([0, 0], block_table=[0]), 0, 2)], 16).on(backend)
+    cache = backend.allocate_cache(1, 16, 1, 16)
+    queries = backend.write_cache(backend.array(qkv.flatten(1)), cache, batch)
+    out = torch.as_tensor(backend.attention(queries, cache, batch, 1.0))
+    assert out.tolist() == [[65504, -65504] + [0] * 14] * 2
 
 
 def check_rope(backend, head_size):

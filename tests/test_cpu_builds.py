@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 
 import numba
@@ -11,7 +12,7 @@ from numba.core.caching import IndexDataCacheFile
 
 from harness import ROOT, harsh_llm, run_python
 from minipaged_kernels.cpu import jit
-from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.target import FEATURES, IS_ARM, WIDTH
 
 OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
 
@@ -22,17 +23,76 @@ CpuBackend().linear(torch.ones(3, 3))(torch.ones(1, 3).numpy())
 print(numba.get_num_threads(), torch.get_num_threads())
 """
 
+ASSEMBLY = """
+import numba, numpy as np, sys
+from minipaged_kernels.cpu import formats
+from minipaged_kernels.cpu.matmul import matmul
+panels, x = np.empty((1, 1, 1), getattr(formats, sys.argv[1])), np.empty((1, 1), np.float32)
+signature = tuple(map(numba.typeof, (panels, x[0], x, x, 1)))
+matmul.serial.compile(signature)  # never run, since this processor may lack the instruction
+print(matmul.serial.inspect_asm(signature))
+"""
+
+IMITATE_VNNI = """
+from minipaged_kernels.cpu import int8, products, self_check
+
+def unsigned_by_signed(b, x, w, sums):
+    for shift in (24, 16, 8, 0):
+        x_byte, w_byte = (b.shl(each, each.type(shift)) for each in (x, w))
+        sums = b.add(sums, b.mul(b.ashr(x_byte, x.type(24)), b.lshr(w_byte, w.type(24))))
+    return sums
+
+products.INT8 = products.Product("an imitation", unsigned_by_signed, weight_offset=128)
+self_check.check_layer(int8.Int8Linear)
+"""
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl"
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("width", OTHER_WIDTHS)
 def test_other_vector_widths_under_the_workqueue_layer(width):
-    files = ["tests/test_cpu_kernels.py", "tests/test_same_bits.py"]
+    files = [f"tests/test_{name}.py" for name in ("cpu_kernels", "cpu_formats", "same_bits")]
     run = run_python(
         *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference"],
         *files,
         MINIPAGED_VECTOR_WIDTH=str(width),
         NUMBA_THREADING_LAYER="workqueue",
     )
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_ARM, reason="compiles for x86-64")
+@pytest.mark.parametrize(
+    ("features", "format_name", "instruction"),
+    [
+        (AVX512 + ",+avx512bf16", "BFLOAT16_PAIRS", r"vdpbf16ps.*zmm"),
+        (AVX512 + ",+avx512vnni", "INT8", r"vpdpbusd.*zmm"),
+        (AVX2 + ",+avxvnni", "INT8", r"\{vex\}\s+vpdpbusd.*ymm"),
+        (AVX2, "INT8", r"vpmaddubsw.*ymm"),
+    ],
+)
+def test_each_processor_gets_its_instruction(features, format_name, instruction, tmp_path):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    run = run_python("-c", ASSEMBLY, format_name, NUMBA_CACHE_DIR=str(tmp_path), **target)
+    assert run.returncode == 0, run.stderr
+    assert re.search(instruction, run.stdout)
+
+
+@pytest.mark.slow
+def test_vnnis_unsigned_weights_through_an_imitation(tmp_path):
+    run = run_python("-c", IMITATE_VNNI, NUMBA_CACHE_DIR=str(tmp_path))
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512f" not in FEATURES, reason="this is the usual build here, or cannot run")
+def test_the_formats_with_avx2_alone():
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "int8 or integers"]
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}
+    run = run_python(*arguments, "tests/test_cpu_formats.py", **target)
     assert run.returncode == 0, run.stdout[-3000:]
 
 

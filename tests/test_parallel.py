@@ -18,6 +18,7 @@ from harness import (
     assert_matches_hf,
     generate,
     greedy,
+    greedy_with_logits,
     harsh_llm,
     python_environment,
 )
@@ -61,6 +62,19 @@ def test_two_ranks_with_uneven_heads_copies_and_swaps():
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
     assert workers() == [] and torch.get_num_threads() == threads
     assert (model.config.dtype, model.config.architectures) == (torch.float32, None)
+
+
+def test_two_ranks_in_int8():
+    """Both shares here are whole groups, so they are rounded as the unsplit matrices are."""
+    model = tiny_model("llama", hidden_size=64, num_attention_heads=4, intermediate_size=128)
+
+    def first_logits(**options):
+        with harsh_llm(model, **options) as llm:
+            return torch.cat([logits for _, logits in greedy_with_logits(llm, PROMPTS, 1)])
+
+    exact, whole = first_logits(), first_logits(quantization="int8")
+    split = first_logits(quantization="int8", tensor_parallel_size=2)
+    assert (split - whole).norm() < 0.2 * (whole - exact).norm()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
-from harness import harsh_llm
+from harness import CHEAPER_FORMATS, harsh_llm
 from minipaged.cli import app
 from minipaged.cli.plan import parse_size
 from minipaged.learn.reserving import BuddyAllocator
@@ -82,11 +82,27 @@ def test_a_plan_for_llama_2_7b_from_its_config_alone(tmp_path):
         plan(tmp_path, "--memory", "24GB", "--output-tokens", 5000)
 
 
-def test_a_plan_agrees_with_the_engine(tmp_path):
+def test_a_plan_in_cheaper_formats(tmp_path):
+    AutoConfig.for_model("llama", max_position_embeddings=4096, dtype="float16").save_pretrained(
+        tmp_path
+    )
+    rows, _ = plan(tmp_path, "--memory", "24GB", "--kv-cache-dtype", "float16")
+    assert [cpu for _, cpu in rows] == ["13.48 GB", "524,288", "20,071", "4", "39"]
+    rows, text = plan(tmp_path, "--memory", "24GB", "--quantization", "int8")
+    assert [cpu for cpu, _ in rows] == ["7.16 GB", "524,288", "32,120", "7", "62"]
+    assert "GPU" not in text
+
+
+@pytest.mark.parametrize("formats", [{}, *CHEAPER_FORMATS], ids=str)
+def test_a_plan_agrees_with_the_engine(tmp_path, formats):
     model = tiny_model("qwen3")
     model.save_pretrained(tmp_path)
-    rows, _ = plan(tmp_path, "--memory", "1GB")
-    assert rows[1][1] == f"{harsh_llm(model).engine.stats().bytes_per_block // 16:,}"
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in formats.items()]
+    rows, _ = plan(tmp_path, "--memory", "1GB", *flags)
+    runner = harsh_llm(model, **formats).engine.runner
+    per_token = sum(array[0].nbytes for cache in runner.caches for array in cache) // 16
+    assert per_token == runner.bytes_per_block // 16 == 384 * (1 if formats else 2)
+    assert [cell for cell in rows[1] if cell][-1] == f"{per_token:,}"
 
 
 def test_sizes():

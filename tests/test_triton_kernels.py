@@ -1,5 +1,6 @@
 """The Triton kernels against float64: on the GPU if there is one, else in the interpreter."""
 
+import itertools
 import random
 
 import pytest
@@ -15,10 +16,10 @@ pytestmark = pytest.mark.triton
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-def triton_backend(dtype=torch.float32):
+def triton_backend(dtype=torch.float32, kv_dtype=None):
     from minipaged_kernels.gpu.backend import TritonBackend
 
-    return TritonBackend(torch.device(TRITON_DEVICE), dtype)
+    return TritonBackend(torch.device(TRITON_DEVICE), dtype, kv_dtype)
 
 
 def random_shape(seed):
@@ -36,6 +37,15 @@ def test_attention_in_float32(shape):
 @pytest.mark.parametrize("seed", range(6))
 def test_attention_at_random_shapes_in_each_dtype(seed):
     checks.check_attention(triton_backend(DTYPES[seed % 3]), *random_shape(seed))
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), list(itertools.permutations(DTYPES, 2)), ids=str)
+def test_a_cache_in_another_dtype(dtype, kv_dtype):
+    check_kernels(triton_backend(dtype, kv_dtype), heads=4, kv_heads=2, head_size=24, block_size=5)
+
+
+def test_a_value_too_large_for_float16_becomes_its_largest():
+    checks.check_float16_overflow(triton_backend(torch.float32, torch.float16))
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and norm weights
     kv_dtype: torch.dtype  # of the cache
+    quantized: bool  # its linear layers are int8
+    is_exact: bool  # nothing is rounded to fewer bits than float32's
 
     def array(self, data: Tensor | ndarray) -> Array:
         """The same numbers, of the same dtype, where and as this back end wants them."""

@@ -40,6 +40,7 @@ class ReferenceBackend:
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         self.quantized = quantized
+        self.is_exact = min(dtype.itemsize, self.kv_dtype.itemsize) >= 4 and not quantized
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
 
     def array(self, data: Tensor | ndarray) -> Tensor:

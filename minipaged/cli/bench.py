@@ -14,11 +14,11 @@ from rich.console import Console
 from minipaged import checks
 from minipaged.bench.workloads import WORKLOADS, Job, Workload
 from minipaged.cli.console import printable
-from minipaged.cli.options import Flags, engine_flags, flag_group
+from minipaged.cli.options import FORMATS, Flags, engine_flags, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
 HF_PEERS = ["hf", "hf-padded", "hf-continuous"]
-PEERS = [*HF_PEERS, "openvino", "top-p"]
+PEERS = [*HF_PEERS, "openvino", "top-p", "exact"]
 OPENVINO: Flags = {
     "openvino_python": (str, "The Python of an environment with openvino-genai."),
     "openvino_model": (str, "The model's folder, exported by optimum-cli."),
@@ -102,6 +102,7 @@ def bench(
     setup = Setup(
         model, engine, openvino={k.removeprefix("openvino_"): v for k, v in openvino.items()}
     )
+    is_exact = {getattr(config, name) for name in FORMATS} <= {"auto", "float32", None}
     report = {"model": model, "options": engine, "seed": seed, **environment()}
     report |= {"workloads": {}, "limits": {}}
     for name, each in workloads.items():
@@ -115,7 +116,7 @@ def bench(
         rounds = [each.jobs(pretrained.config.vocab_size, seed, n) for n in range(repeats)]
         results = compare(systems, setup, rounds)
         Console().print(throughput_table(name, results))
-        if device.type == "cpu":
+        if device.type == "cpu" and is_exact:  # the limit is that of float32 arithmetic
             limit = report["limits"][name] = speed_limit(pretrained.config, jobs)
             print(describe_limit(limit, results[0].tokens_per_second))
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from minipaged.cli.console import printable
-from minipaged.cli.options import Model
-from minipaged.cli.verify import PROMPTS, check_parity, float32_engine_flags
+from minipaged.cli.options import FORMATS, Model, engine_flags
+from minipaged.cli.verify import PROMPTS, check_parity
 from minipaged.config import DEFAULT_MODEL
 from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.sampling.params import SamplingParams
@@ -23,7 +23,7 @@ QUESTIONS = [
 MAX_TOKENS = 64
 
 
-@float32_engine_flags
+@engine_flags(*FORMATS, "seed")  # it checks parity, which is promised for float32 alone
 def demo(model: Model = DEFAULT_MODEL, *, engine: dict[str, Any]) -> None:
     """Stream a few prompts together, then show speed, memory and parity."""
     from minipaged.api.llm import LLM

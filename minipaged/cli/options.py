@@ -17,6 +17,8 @@ Flags = dict[str, tuple[Any, str]]  # name -> (type, help)
 
 Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face name or a folder.")]
 
+FORMATS = ("dtype", "kv_cache_dtype", "quantization")  # the options that trade bits for speed
+
 _FLAG_TYPES: dict[Any, Any] = {Any: str, Sequence[str]: list[str]}
 
 

@@ -9,12 +9,14 @@ from rich.console import Console
 from rich.table import Table
 
 from minipaged import checks
+from minipaged.cli.options import FORMATS, flag_group, flags_of
 from minipaged.config import EngineConfig
 
 if TYPE_CHECKING:
     import torch
 
 
+@flag_group("formats", {name: flags_of(EngineConfig)[name] for name in FORMATS})
 def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
     memory: Annotated[str, typer.Option(help="For weights and K/V, such as 24GB or 512MiB.")],
@@ -23,14 +25,17 @@ def plan(
     max_model_len: Annotated[int | None, typer.Option(help="Default: the model's context.")] = None,
     block_size: Annotated[int, typer.Option(help="Tokens in a block.")] = 16,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    *,
+    formats: dict[str, Any],
 ) -> None:
     """Estimate how many users fit in memory at once. Fetches only the model's config."""
-    options = EngineConfig(max_model_len=max_model_len, block_size=block_size)
+    options = EngineConfig(max_model_len=max_model_len, block_size=block_size, **formats)
     import torch
 
     from minipaged.api.assembly import choose_max_model_len
     from minipaged.models.loading import Pretrained
     from minipaged.models.support import count_parameters
+    from minipaged.runner.devices import choose_kv_dtype
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
@@ -40,26 +45,31 @@ def plan(
             f"--prompt-tokens and --output-tokens add up to {typical:,}, "
             f"more than the context of {context:,}."
         )
-    stored = config.dtype or torch.float32
-    parameters = count_parameters(config)
-    weight_bytes = parameters * stored.itemsize
-    gpu, cpu = (
-        capacity(config, size, weight_bytes, kv_dtype, context, typical, block_size)
-        for kv_dtype in (stored, torch.float32)
-    )
+    parameters, quantized = count_parameters(config), bool(options.quantization)
+
+    def on(device: str, default: torch.dtype) -> Capacity:
+        dtype = default if options.dtype == "auto" else getattr(torch, options.dtype)
+        weight_bytes = round(pretrained.loaded_bytes(parameters, dtype, device != "cpu", quantized))
+        kv_dtype = choose_kv_dtype(options, torch.device(device), dtype)
+        return capacity(config, size, weight_bytes, kv_dtype, context, typical, block_size)
+
+    columns = {"GPU": on("cuda", pretrained.stored_dtype), "CPU": on("cpu", torch.float32)}
+    if quantized:  # it has no GPU kernels
+        del columns["GPU"]
     table = Table("")
-    table.add_column("GPU", justify="right")
-    table.add_column("CPU", justify="right")
-    table.add_row(f"Weights ({parameters / 1e6:,.0f}M)", *[f"{weight_bytes / 1e9:,.2f} GB"] * 2)
+    for name in columns:
+        table.add_column(name, justify="right")
+    weights = [f"{each.weight_bytes / 1e9:,.2f} GB" for each in columns.values()]
+    table.add_row(f"Weights ({parameters / 1e6:,.0f}M)", *weights)
     for label, field in {
         "KV bytes per token": "kv_bytes_per_token",
         "Tokens that fit": "slots",
         f"Users, each reserving {context:,} tokens": "users_reserving",
         f"Users, paged, at {prompt_tokens:,} + {output_tokens:,} tokens": "users_paged",
     }.items():
-        table.add_row(label, *(f"{getattr(each, field):,}" for each in (gpu, cpu)))
+        table.add_row(label, *(f"{getattr(each, field):,}" for each in columns.values()))
     Console().print(table)
-    if weight_bytes >= size:
+    if all(each.weight_bytes >= size for each in columns.values()):
         print(f"The weights alone do not fit in {memory}.")
     print("An estimate of memory, not of speed. Leave 1 to 2 GB more for activations and Python.")
 

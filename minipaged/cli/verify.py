@@ -20,11 +20,8 @@ PROMPTS = [
     "夏目漱石の代表作は",
 ]
 
-# The promise is made for float32 alone.
-float32_engine_flags = engine_flags("dtype", "seed")
 
-
-@float32_engine_flags
+@engine_flags("seed")
 def verify(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     prompt: Annotated[list[str] | None, typer.Option(help="Your own; may be repeated.")] = None,
@@ -32,22 +29,46 @@ def verify(
     *,
     engine: dict[str, Any],
 ) -> None:
-    """Check that a model gives Hugging Face's greedy tokens. Exits with 1 if it does not."""
+    """Check that a model gives Hugging Face's greedy tokens. Exits with 1 if it does not.
+
+    With --dtype, --kv-cache-dtype or --quantization, report the distance from float32 instead.
+    """
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     from minipaged.api.llm import LLM
 
-    llm = LLM(model, dtype="float32", **engine)
+    llm = LLM(model, **{"dtype": "float32"} | engine)
+    if not llm.engine.runner.backend.is_exact:
+        return report_distance(llm, prompt or PROMPTS, max_tokens, model, engine.get("revision"))
     results = llm.generate(prompt or PROMPTS, params, use_tqdm=False)
     check_parity(llm, results, model, engine.get("revision"), list_matches=True)
+
+
+def report_distance(
+    llm: "LLM", prompts: list[str], max_tokens: int, model: str, revision: str | None
+) -> None:
+    from minipaged.distance import Answer, LogitsRecorder, measure_distance
+
+    recorders = [LogitsRecorder() for _ in prompts]
+    params = [
+        SamplingParams(temperature=0, max_tokens=max_tokens, logits_processors=[recorder])
+        for recorder in recorders
+    ]
+    answers = []
+    for result, logits in zip(
+        llm.generate(prompts, params, use_tqdm=False), recorders, strict=True
+    ):
+        answers.append(Answer(result.prompt_token_ids, list(result.outputs[0].token_ids), logits))
+    distance = measure_distance(_swap_for_reference(llm, model, revision), answers)
+    print(f"Against Hugging Face in float32, over {distance.positions:,} positions:")
+    print(f"  mean KL divergence  {distance.mean_kl:.1e}")
+    print(f"  same best token     {distance.same_best:.1%}")
 
 
 def check_parity(
     llm: "LLM", results: list[RequestOutput], model: str, revision: str | None, list_matches: bool
 ) -> None:
-    """Print the verdict. Closes `llm` first, so that the two models are never in memory at once."""
-    import transformers
-
-    from minipaged.parity import first_difference, load_reference, reference_greedy
+    """Print the verdict. Closes `llm`."""
+    from minipaged.parity import first_difference, reference_greedy
     from minipaged.text.detokenizer import token_text
 
     def describe(token_id: int | None) -> str:
@@ -55,10 +76,7 @@ def check_parity(
             return "nothing"
         return f"{token_text(llm.get_tokenizer(), token_id)!r} (id {token_id})"
 
-    llm.close()
-    gc.collect()
-    transformers.logging.disable_progress_bar()
-    reference = load_reference(model, revision=revision)
+    reference = _swap_for_reference(llm, model, revision)
     ties = failures = 0
     for result in results:
         (ours,) = result.outputs
@@ -83,3 +101,15 @@ def check_parity(
     print(f"Parity: {same} of {len(results)} answers equal Hugging Face's, token for token{note}.")
     if failures:
         raise typer.Exit(1)
+
+
+def _swap_for_reference(llm: "LLM", model: str, revision: str | None) -> Any:
+    """The two models are never in memory at once."""
+    import transformers
+
+    from minipaged.parity import load_reference
+
+    llm.close()
+    gc.collect()
+    transformers.logging.disable_progress_bar()
+    return load_reference(model, revision=revision)

@@ -128,16 +128,16 @@ def _pass_through(output_type: type, *_: Any, inputs_embeds: Tensor, **__: Any) 
 
 
 class KernelLinear(nn.Module):
-    """An `nn.Linear` on the CPU back end's packed matmul."""
+    """An `nn.Linear` on the back end's own matmul: packed, or quantised."""
 
     def __init__(self, linear: nn.Linear, backend: Backend) -> None:
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.backend, self.packed = backend, backend.linear(linear.weight, linear.bias)
-        self.bias = None if linear.bias is None else linear.bias.to(torch.float32, copy=True)
+        self.bias = None if linear.bias is None else linear.bias.to(backend.dtype, copy=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = self.backend.array(x.reshape(-1, self.in_features).float())
+        rows = self.backend.array(x.reshape(-1, self.in_features).to(self.backend.dtype))
         return torch.as_tensor(self.packed(rows)).view(*x.shape[:-1], self.out_features)
 
     @cached_property
@@ -160,7 +160,7 @@ def _private_copy(original: Any, backend: Backend) -> Any:
     model.load_state_dict(original.state_dict(), assign=True)
     model.requires_grad_(False)
 
-    if backend.name == "cpu":
+    if backend.name == "cpu" or backend.quantized:
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear:  # a subclass may compute something else

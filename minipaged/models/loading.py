@@ -73,17 +73,28 @@ class Pretrained:
     def stored_bytes(self) -> float:
         return sum(path.stat().st_size for path in find_weight_files(self.origin))
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.config.dtype or torch.float32
+
+    def loaded_bytes(
+        self, parameters: float, dtype: torch.dtype, widens: bool, quantized: bool
+    ) -> float:
+        """Unless the back end `widens` them, 16 bits stay 16 bits."""
+        kept: float = dtype.itemsize if widens else min(dtype.itemsize, self.stored_dtype.itemsize)
+        kept = BYTES_PER_WEIGHT if quantized else kept
+        if self.is_native or (widens and not quantized):
+            return parameters * kept
+        # Transformers' code keeps all but its linear layers in the activations' dtype.
+        others = count_parameters(self.config, outside_linears=True)
+        return parameters * kept + others * ((dtype if widens else torch.float32).itemsize - kept)
+
     def require_memory(
         self, purpose: str, dtype: torch.dtype, widens: bool = True, quantized: bool = False
     ) -> None:
-        """Fail now, rather than be killed half-way. Unless it `widens`, 16 bits stay 16 bits."""
-        stored = (self.config.dtype or torch.float32).itemsize
-        kept: float = dtype.itemsize if widens else min(dtype.itemsize, stored)
-        if quantized:
-            kept, widens = BYTES_PER_WEIGHT, False
-        size = self.stored_bytes() * kept / stored
-        if not self.is_native and not widens:  # Transformers' code does widen all but the matrices
-            size += (dtype.itemsize - kept) * count_parameters(self.config, outside_linears=True)
+        """Fail now, rather than be killed half-way."""
+        parameters = self.stored_bytes() / self.stored_dtype.itemsize
+        size = self.loaded_bytes(parameters, dtype, widens, quantized)
         if size > (available := available_memory()):
             raise ValueError(
                 f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "

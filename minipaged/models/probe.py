@@ -35,7 +35,7 @@ def _compare(model: TransformersModel, prompts: list[list[int]], problem: str) -
     own = torch.cat([model.own_logits(prompt) for prompt in prompts]).float()
     if not own.isfinite().all():
         raise Unsupported(f"its own logits overflow in {model.backend.dtype}. Try dtype='float32'")
-    tolerance = 1e-3 if model.backend.dtype == torch.float32 else 0.1
+    tolerance = 1e-3 if model.backend.is_exact else 0.1
     if ours.shape[1] != model.shape.vocab_size or not (ours - own).norm() <= tolerance * own.norm():
         raise Unsupported(problem)
 

@@ -13,8 +13,9 @@ from minipaged_kernels import Backend, KVCache
 class Mover:
     def __init__(self, backend: Backend, caches: list[KVCache]) -> None:
         self.backend = backend
-        # As bytes, since torch cannot index every dtype that a back end may store.
-        self.pools = [torch.as_tensor(each).view(torch.uint8) for cache in caches for each in cache]
+        pools = [torch.as_tensor(array) for cache in caches for array in cache]
+        # Only the bits matter, and torch cannot index every 16-bit dtype.
+        self.pools = [pool.view(torch.int16) if pool.itemsize == 2 else pool for pool in pools]
         self.reserve_host_blocks(0)
 
     def reserve_host_blocks(self, count: int) -> None:

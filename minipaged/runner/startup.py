@@ -41,8 +41,8 @@ def start_runner(
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):
-                    widens, quantized = backend.name != "cpu", bool(config.quantization)
-                    pretrained.require_memory("The model", dtype, widens, quantized)
+                    widens = backend.name != "cpu"
+                    pretrained.require_memory("The model", dtype, widens, backend.quantized)
                 model = pretrained.load(backend)
                 budget = cpu_budget(local_ranks)
             else:

@@ -8,6 +8,7 @@ from torch import Tensor
 from minipaged_kernels.cpu import formats, rowwise
 from minipaged_kernels.cpu.attention import paged_attention
 from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memory
+from minipaged_kernels.cpu.int8 import Int8Linear
 from minipaged_kernels.cpu.jit import thread_count
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
 from minipaged_kernels.cpu.sample import penalise, sample
@@ -39,6 +40,8 @@ class CpuBackend:
         layer: type[PackedLinear] = Float32Linear,
     ) -> None:
         self.weight_dtype, self.kv_dtype, self.layer = weight_dtype, kv_dtype, layer
+        self.quantized = issubclass(layer, Int8Linear)
+        self.is_exact = weight_dtype == kv_dtype == torch.float32 and layer is Float32Linear
         self.arena = Arena()
         self.threads = thread_count()
         keep_freed_memory()

@@ -24,7 +24,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 class Arena:
     """Weights, end to end in large allocations, for which NumPy asks Linux for huge pages.
 
-    A decode step reads them all. With 4 KB pages, translating addresses costs a third of its speed.
+    A decode step reads them all. With 4 KB pages, translating addresses slows it by 10 to 40%.
     """
 
     def __init__(self) -> None:

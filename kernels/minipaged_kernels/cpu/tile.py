@@ -67,13 +67,13 @@ def build_tile(height: int, grouped: bool = False, side_by_side: bool = False) -
 
     @inline
     def add_groups(
-        sums: Pointer, a: Matrix, b: Matrix, depth: int, upcoming: Upcoming, spacing: int
+        sums: Pointer, a: Matrix, b: Matrix, groups: int, upcoming: Upcoming, spacing: int
     ) -> None:
         """Sum each group's products as integers, then scale them into `sums`."""
         p, q, pace = upcoming
         words = b[1] // (4 * WIDTH)  # GROUP_WORDS. A constant would be unrolled, and would spill.
         integers = registers(height)
-        for k in range(depth):
+        for k in range(groups):
             x, w = shifted(a, k * ROW_GROUP_WORDS), _at(b, k)
             for row in range(height):
                 integers[row] = splat(_at(x, row)[OFFSET])

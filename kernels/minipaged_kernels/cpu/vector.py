@@ -3,21 +3,30 @@
 Left to itself, a compiler vectorises a sum only if it may reorder it, and does not keep a tile of
 sums in registers. So the kernels say it themselves, with the few operations below. Each
 `@intrinsic` returns a signature and a function that emits portable LLVM instructions; LLVM picks
-AVX2, AVX-512 or NEON for them. This is the only file that uses LLVM, and the kernels can be
-read without it:
+AVX2, AVX-512 or NEON for them. The kernels can be read with this list alone:
 
     address(array), p + n       a pointer to an array's first element; n elements further
-    load(p), store(p, v)        WIDTH elements; 16-bit weights widen to float32 on the way
-    load((p, q))                half of the lanes from each, in float32; (p, q) + n moves both
+    as_bytes(p)                 the same address, counted in bytes; see also element_size(p)
+    load(p), store(p, v)        WIDTH lanes; 16-bit numbers widen to float32 on the way
+    load((p, q))                half of the lanes from each; (p, q) + n moves both
+    narrow(p, x)                one float32, rounded to the format that p points at
     registers(n)                an array of n vectors, which stays in registers
     splat(x)                    x in every lane
     a + b, a - b, a * b, a / b  lane by lane
     fma(a, b, c)                a * b + c in one instruction
+    multiply_add(p, a, b, c)    the same, in the format that p points at (`products.py`)
     where_less(a, b, x, y)      x in the lanes where a < b, else y
     lane(v, i), with_lane(...)  read or replace one lane
+    sum_lanes(v)                one number from all lanes; so is largest_lane(v)
     power_of_two(n)             2 ** n, for whole n
     prefetch(p)                 start fetching p's cache line, without waiting for it
     fence()                     no instruction: it stops the compiler from merging loop rounds
+
+For int8:
+
+    load_scales(p)              WIDTH bfloat16 scales
+    from_integers(v)            lanes that hold integer sums, as floats
+    store_low_bytes(p, v)       the lowest byte of each lane
 
 Nothing checks bounds, and a pointer does not keep its array alive.
 """
@@ -91,7 +100,9 @@ def element_size(_: Any, pointer: Any) -> Any:
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
     def both(b: Any, pair: Any) -> Any:
-        return join(b, [formats.read(b, _dtype(pointer), p, WIDTH // 2) for p in unpack_tuple(b, pair)])
+        return join(
+            b, [formats.read(b, _dtype(pointer), p, WIDTH // 2) for p in unpack_tuple(b, pair)]
+        )
 
     def whole(b: Any, p: Any) -> Any:
         return formats.read(b, _dtype(pointer), p, WIDTH)
