@@ -44,7 +44,7 @@ def compare(systems: list[str], setup: Setup, rounds: list[list[Job]]) -> list[R
             if system != REFERENCE or not runs[system] or len(systems) == 2:  # it is very slow
                 print(f"Running {system}...", file=sys.stderr, flush=True)
                 runs[system].append(_run_apart(system, setup, jobs))
-    reference = runs[REFERENCE][0].outputs if REFERENCE in runs else None
+    reference = next((runs[name][0].outputs for name in (REFERENCE, "exact") if name in runs), None)
     return [_summarise(system, runs[system], setup, rounds[0], reference) for system in systems]
 
 

@@ -22,7 +22,7 @@ class Result:
     seconds: list[float]  # of each repeat
     tokens_per_second: float  # the median
     peak_memory_bytes: int | None  # of the process, not of a GPU
-    equal_to_hf: int | None  # requests with the tokens of HF one at a time, if that ran
+    equal_to_hf: int | None  # requests with the tokens of the peer "hf", or else "exact"
 
 
 def environment() -> dict[str, Any]:
@@ -41,7 +41,9 @@ def throughput_table(name: str, results: list[Result]) -> Table:
         title=f"{name}: {ours.prompt_tokens:,} tokens in, {ours.output_tokens:,} out",
         caption="* cut short" if any(result.cut_short for result in results) else None,
     )
-    for heading in ("Tokens/s", "Ours / theirs", "Peak RAM", "Equal to HF"):
+    systems = {result.system for result in results}
+    reference = "exact" if "exact" in systems and "hf" not in systems else "HF"
+    for heading in ("Tokens/s", "Ours / theirs", "Peak RAM", f"Equal to {reference}"):
         table.add_column(heading, justify="right")
     for result in results:
         rate = result.tokens_per_second

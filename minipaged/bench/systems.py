@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -45,6 +45,12 @@ def minipaged(setup: Setup, jobs: list[Job], **sampling: Any) -> Iterator[Genera
     with LLM(model, **setup.options, skip_tokenizer_init=True) as llm:
         del model
         yield generate
+
+
+def exact(setup: Setup, jobs: list[Job]) -> AbstractContextManager[Generate]:
+    """Ourselves in float32, beside ourselves in a cheaper format."""
+    float32 = {"dtype": "float32", "kv_cache_dtype": "float32", "quantization": None}
+    return minipaged(replace(setup, options=setup.options | float32), jobs)
 
 
 @contextmanager
@@ -113,6 +119,7 @@ def hf_continuous(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
 SYSTEMS: dict[str, Callable[[Setup, list[Job]], AbstractContextManager[Generate]]] = {
     "minipaged": minipaged,
     "top-p": partial(minipaged, temperature=1, top_p=0.9, seed=0),  # ourselves, sampling
+    "exact": exact,
     "hf": hf,
     "hf-padded": hf_padded,
     "hf-continuous": hf_continuous,
