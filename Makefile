@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKBOOK ?= workbook
+ARM_CPU ?= max,sve=off,sme=off,pauth=off
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
@@ -9,7 +10,7 @@ SLOW := slow or browser or router or namespaces
 # The other files import packages that a GPU machine need not have.
 GPU_TESTS := $(addprefix tests/test_,triton_kernels.py triton_engine.py gpu.py devices.py fallback.py)
 
-.PHONY: demo workbook lessons notebooks test test-slow soak lint bench gpu-check
+.PHONY: demo workbook lessons notebooks test test-slow test-arm soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -32,6 +33,12 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[router]'
 	$(BIN)/python -m pytest -m '$(SLOW)'
+
+# The CPU kernels on an emulated Arm processor. Needs Debian's qemu-user and mmdebstrap.
+test-arm: $(VENV)/arm/.installed
+	PYTHONPATH=$(VENV)/arm/wheels:.:kernels NUMBA_CACHE_DIR=$(VENV)/arm/numba \
+		qemu-aarch64 -cpu $(ARM_CPU) -L $(VENV)/arm/root $(VENV)/arm/root/usr/bin/python3.11 \
+		-m pytest tests/test_cpu_kernels.py tests/test_cpu_formats.py -k 'not reference'
 
 # The long forms of the tests for leaks and hangs.
 soak: $(VENV)/.installed-dev
@@ -73,4 +80,9 @@ $(VENV)/.installed-lessons: $(VENV)/.installed
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@
+
+# PyPI's torch for Arm brings its CUDA libraries, so this takes 5 GB.
+$(VENV)/arm/.installed: $(VENV)/.installed tests/install_arm.sh
+	tests/install_arm.sh $(@D) $(PIP_INSTALL)
 	@touch $@
