@@ -22,6 +22,7 @@ from minipaged_kernels.cpu.lanes import exp, largest, load_some, store_some
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tile import Matrix, matrix, multiply, shifted
 from minipaged_kernels.cpu.vector import (
+    Pair,
     Pointer,
     address,
     as_bytes,
@@ -111,12 +112,8 @@ def _run_tasks(
 
     def find_pages(pool: np.ndarray, task: int) -> tuple[Pages, int]:
         """From the first block that the window reaches; and the task's position from there."""
-        s, kv_head, tokens, position = (
-            tasks[task, 0],
-            tasks[task, 1],
-            tasks[task, 3],
-            tasks[task, 4],
-        )
+        s, kv_head = tasks[task, 0], tasks[task, 1]
+        tokens, position = tasks[task, 3], tasks[task, 4]
         skipped = max(0, position + 1 - window) // block_size
         position -= skipped * block_size
         head, size = address(pool) + kv_head * head_size * block_size, head_size * block_size
@@ -156,7 +153,8 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
     both = 2 * block_size == WIDTH  # two blocks fill a vector, as by default on AVX-512
     for logical in range(0, keys.last + 1, 2 if both else 1):
         first, block = logical * block_size, _find(keys, logical)
-        here = block, _find(keys, min(logical + 1, keys.last)) if both else block + WIDTH // 2
+        second = _find(keys, min(logical + 1, keys.last)) if both else block + WIDTH // 2
+        here: Pair = block, second
         p = _ahead(keys, values, logical)
         q2 = _ahead(keys, values, logical + 1) if both else p + block_size * head_size * size // 2
         for slot in range(0, min(block_size, length - first), WIDTH):

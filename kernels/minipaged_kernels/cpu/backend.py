@@ -19,7 +19,7 @@ _NO_BIAS = np.empty(0, np.float32)
 _NO_ROTATION = np.empty((0, 0), np.float32)
 _NO_WINDOW = 2**40
 
-_CACHE_FORMATS = {
+_CACHE_FORMATS: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float16: formats.FLOAT16,
     torch.bfloat16: formats.BFLOAT16,

@@ -45,7 +45,7 @@ from minipaged_kernels.quantization import (
 class Int8Linear(PackedLinear):
     """With the processor's own instruction."""
 
-    format = formats.INT8
+    format: np.dtype = formats.INT8
 
     def __init__(self, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
         self.weight_offset = products.for_format(self.format).weight_offset

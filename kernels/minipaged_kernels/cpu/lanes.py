@@ -3,8 +3,8 @@
 import numpy as np
 
 from minipaged_kernels.cpu.jit import helper, inline
+from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.vector import (
-    WIDTH,
     Pointer,
     Vector,
     fma,

@@ -4,6 +4,7 @@ A matrix is cut into panels of WIDTH outputs: [panel, step along the inputs, tha
 So the weights lie in the order in which they are read.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,8 @@ def _by_format(usual: Any, for_int8: Any) -> Any:
     return either
 
 
-_multiply = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, grouped=True))
+_multiply = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, tile.build_groups))
 _side_by_side = _by_format(
-    build_tile(STREAMS, side_by_side=True), build_tile(STREAMS, grouped=True, side_by_side=True)
+    build_tile(STREAMS, partial(tile.build_products, side_by_side=True)),
+    build_tile(STREAMS, partial(tile.build_groups, side_by_side=True)),
 )

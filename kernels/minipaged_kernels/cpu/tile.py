@@ -8,10 +8,12 @@ Every sum runs over k in order, whatever the number of rows. So a row's result h
 alone or in any batch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from minipaged_kernels.cpu.buffers import CACHE_LINE
 from minipaged_kernels.cpu.jit import inline
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.vector import (
@@ -41,14 +43,13 @@ ROW_GROUP_WORDS = GROUP_WORDS + 2
 Matrix = tuple[Pointer, int]  # the top left element, and the distance from one row to the next
 Upcoming = tuple[Pointer, Pointer, int]  # two runs of bytes to prefetch, and the bytes in a step
 
+# Sums stay in registers only if their number is a constant, so each height has its own build. This
+# makes a height's loop, `add(sums, a, b, depth, upcoming, spacing)`.
+BuildLoop = Callable[[int], Any]
 
-def build_tile(height: int, grouped: bool = False, side_by_side: bool = False) -> Any:
-    """Sums stay in registers only if their number is a constant, so each height has its build.
 
-    `grouped` is for int8. With `side_by_side`, the rows do not share `b`: each has its own,
-    `spacing` elements after that of the row above.
-    """
-    shorter = build_tile(height - 1, grouped, side_by_side) if height > 1 else _nothing
+def build_products(height: int, side_by_side: bool = False, prefetches: bool = True) -> Any:
+    """With `side_by_side`, each row has its own `b`, `spacing` elements after the last one's."""
 
     @inline
     def add_products(
@@ -59,33 +60,48 @@ def build_tile(height: int, grouped: bool = False, side_by_side: bool = False) -
             fence()  # two rounds at once would need more registers than there are
             for row in range(height):
                 if row == 0 or side_by_side:
-                    ahead = k * pace + row * spacing * element_size(b[0])
-                    prefetch(p + ahead)
-                    prefetch(q + ahead)
                     weights = load(_at(b, k) + row * spacing)
+                    if prefetches:
+                        ahead = k * pace + row * spacing * element_size(b[0])
+                        prefetch(p + ahead)
+                        prefetch(q + ahead)
                 sums[row] = multiply_add(b[0], splat(_at(a, row)[k]), weights, sums[row])
+
+    return add_products
+
+
+def build_groups(height: int, side_by_side: bool = False) -> Any:
+    """For int8: sum each group's products as integers, then scale them into `sums`."""
+    add_products = build_products(height, side_by_side, prefetches=False)
 
     @inline
     def add_groups(
         sums: Pointer, a: Matrix, b: Matrix, groups: int, upcoming: Upcoming, spacing: int
     ) -> None:
-        """Sum each group's products as integers, then scale them into `sums`."""
         p, q, pace = upcoming
         words = b[1] // (4 * WIDTH)  # GROUP_WORDS. A constant would be unrolled, and would spill.
         integers = registers(height)
         for k in range(groups):
+            for ahead in range(k * pace, (k + 1) * pace, CACHE_LINE):
+                for row in range(height if side_by_side else 1):
+                    prefetch(p + ahead + row * spacing)
+                    prefetch(q + ahead + row * spacing)
             x, w = shifted(a, k * ROW_GROUP_WORDS), _at(b, k)
             for row in range(height):
                 integers[row] = splat(_at(x, row)[OFFSET])
-            share = p + k * pace, q + k * pace, pace // GROUP_WORDS
-            add_products(integers, x, (w, np.int64(4 * WIDTH)), words, share, spacing)
+            add_products(integers, x, (w, np.int64(4 * WIDTH)), words, upcoming, spacing)
             for row in range(height):
                 if row == 0 or side_by_side:
                     scales = load_scales(w + GROUP * WIDTH + row * spacing)
                 both = scales * splat(_at(x, row)[SCALE])
                 sums[row] = fma(from_integers(integers[row]), both, sums[row])
 
-    add = add_groups if grouped else add_products
+    return add_groups
+
+
+def build_tile(height: int, build_loop: BuildLoop) -> Any:
+    shorter = build_tile(height - 1, build_loop) if height > 1 else _nothing
+    add = build_loop(height)
 
     @inline
     def tile(
@@ -110,8 +126,8 @@ def _nothing(*arguments: Any) -> None:
     """A tile of no rows."""
 
 
-def build_multiply(height: int, grouped: bool = False) -> Any:
-    tile = build_tile(height, grouped)
+def build_multiply(height: int, build_loop: BuildLoop) -> Any:
+    tile = build_tile(height, build_loop)
 
     @inline
     def multiply(
@@ -138,7 +154,7 @@ def build_multiply(height: int, grouped: bool = False) -> Any:
     return multiply
 
 
-multiply = build_multiply(TILE_ROWS)
+multiply = build_multiply(TILE_ROWS, build_products)
 
 
 @inline
