@@ -1,15 +1,18 @@
 """The reference and the Numba kernels against float64. test_cpu_builds.py reruns this file."""
 
+import itertools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 import kernel_checks as checks
 from minipaged_kernels import Draw
 from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels.cpu.tasks import list_tasks
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.reference import ReferenceBackend
 
@@ -42,6 +45,37 @@ def test_attention(ops, shape):
 @pytest.mark.parametrize("window", [None, 300])
 def test_attention_over_a_long_context(ops, window):
     checks.check_attention(ops, 4, 2, 32, 16, window, spans=[(1000, 1050), (700, 701)])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (10, 5), (32, 32), (26, 1)])
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_for_many_decodes_and_short_chunks(ops, heads, kv_heads, window):
+    """Their tasks take several KV heads each."""
+    spans = [(start, start + 1 + start % 3) for start in range(0, 140, 7)]
+    checks.check_attention(ops, heads, kv_heads, 24, 16, window, spans=spans)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_attention_s_tasks_cover_everything_once_and_keep_every_thread_busy(threads):
+    rng = random.Random(threads)
+    widest = 0
+    for _ in range(100):
+        kv_heads, most_tokens = rng.randint(1, 12), rng.choice([1, 8, 24])
+        new = [rng.choice([1, 1, 1, 2, 30]) for _ in range(rng.randint(1, 12))]
+        starts, lengths = np.cumsum([0, *new]), np.array([n + rng.randrange(99) for n in new])
+        shares = [
+            list_tasks.py_func(thread, threads, starts, lengths, kv_heads, most_tokens, 2**40)
+            for thread in range(threads)
+        ]
+        covered = []
+        for task in itertools.chain(*shares):
+            assert task.tokens * task.kv_heads <= most_tokens
+            widest = max(widest, task.kv_heads)
+            for token, head in np.ndindex(task.tokens, task.kv_heads):
+                covered.append((task.first + token, task.kv_head + head))
+        assert sorted(covered) == list(np.ndindex(sum(new), kv_heads))
+        assert all(shares) or kv_heads < threads
+    assert widest > 1
 
 
 @pytest.mark.skipif(available_memory() < 10e9, reason="reserves two 8.6 GB arrays, untouched")

@@ -4,23 +4,34 @@
     values  [block, kv_head, slot, head_size]   a vector is WIDTH dimensions of one token
 
 With these layouts `queries @ keys` and `weights @ values` are both the register tile, applied one
-block at a time. A task is a few neighbouring tokens of one sequence with all the query heads of
-one KV head: its rows share every load of K and V. A 16-bit cache widens as it is loaded.
+block at a time. The rows are a task's tokens (`tasks.py`) with all the query heads of a KV head, so
+they share every load of K and V. A 16-bit cache widens as it is loaded.
 
 When the block size or head size is no multiple of WIDTH, a vector runs on into whatever lies next
 in the pool. Lanes never mix, and those lanes are overwritten or dropped.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
-from minipaged_kernels.cpu.buffers import scratch
+from minipaged_kernels.cpu.buffers import CACHE_LINE, scratch
 from minipaged_kernels.cpu.jit import helper, inline, kernel
 from minipaged_kernels.cpu.lanes import exp, largest, load_some, store_some
 from minipaged_kernels.cpu.target import WIDTH
-from minipaged_kernels.cpu.tile import Matrix, matrix, multiply, shifted
+from minipaged_kernels.cpu.tasks import Task, list_tasks
+from minipaged_kernels.cpu.tile import (
+    TILE_ROWS,
+    Matrix,
+    Upcoming,
+    build_multiply,
+    build_products,
+    from_row,
+    matrix,
+    multiply,
+    shifted,
+)
 from minipaged_kernels.cpu.vector import (
     Pair,
     Pointer,
@@ -34,15 +45,17 @@ from minipaged_kernels.cpu.vector import (
 )
 
 ROWS_PER_TASK = 24
+PROMPT_SPAN = 64  # blocks: few enough that their values stay in the L2 cache from tile to tile
 BLOCKS_AHEAD = 4  # the processor cannot guess which block is next, so the tile prefetches it
 
 _ZEROS = np.zeros(WIDTH, np.float32)
 
 
 class Pages(NamedTuple):
-    """The keys, or the values, of one sequence and one KV head."""
+    """The keys, or the values, of one sequence and some neighbouring KV heads."""
 
-    pool: Pointer  # that head in physical block 0
+    pool: Pointer  # the first of those heads, in physical block 0
+    heads: int
     table: Pointer
     last: int  # the last logical block to read
     block_stride: int
@@ -71,30 +84,6 @@ def paged_attention(
 
 
 @helper
-def _list_tasks(
-    thread: int, threads: int, query_starts: np.ndarray, context_lens: np.ndarray,
-    kv_heads: int, most_tokens: int,
-) -> np.ndarray:  # fmt: skip
-    """A thread's rows of (sequence, KV head, first token, tokens, the first token's position).
-
-    They go round-robin, because neighbouring tasks cost about the same.
-    """
-    count = len(context_lens)
-    tasks = np.empty((kv_heads * (count + query_starts[count] // most_tokens), 5), np.int64)
-    mine = turn = 0
-    for s in range(count):
-        end = query_starts[s + 1]
-        for kv_head in range(kv_heads):
-            for first in range(query_starts[s], end, most_tokens):
-                if turn == thread:
-                    tokens, position = min(most_tokens, end - first), context_lens[s] - end + first
-                    tasks[mine] = s, kv_head, first, tokens, position
-                    mine += 1
-                turn = turn + 1 if turn + 1 < threads else 0
-    return tasks[:mine]
-
-
-@helper
 def _run_tasks(
     thread: int, threads: int, keys: np.ndarray, values: np.ndarray, queries: np.ndarray,
     block_tables: np.ndarray, query_starts: np.ndarray, context_lens: np.ndarray,
@@ -104,50 +93,54 @@ def _run_tasks(
     heads = queries.shape[1]
     group = heads // kv_heads
     most_tokens = max(1, ROWS_PER_TASK // group)
-    tasks = _list_tasks(thread, threads, query_starts, context_lens, kv_heads, most_tokens)
+    tasks = list_tasks(thread, threads, query_starts, context_lens, kv_heads, most_tokens, window)
     most_keys = min(context_lens.max(), window + most_tokens + block_size)
     q, mixed = scratch(most_tokens * group, head_size), scratch(most_tokens * group, head_size)
     scores = scratch(most_tokens * group, most_keys + 2 * WIDTH)
     totals = np.empty(most_tokens * group, np.float32)
 
-    def find_pages(pool: np.ndarray, task: int) -> tuple[Pages, int]:
+    def find_pages(pool: np.ndarray, task: Task) -> tuple[Pages, int]:
         """From the first block that the window reaches; and the task's position from there."""
-        s, kv_head = tasks[task, 0], tasks[task, 1]
-        tokens, position = tasks[task, 3], tasks[task, 4]
-        skipped = max(0, position + 1 - window) // block_size
-        position -= skipped * block_size
-        head, size = address(pool) + kv_head * head_size * block_size, head_size * block_size
-        table = address(block_tables) + s * block_tables.shape[1] + skipped
-        last = max(0, position + tokens - 1) // block_size
-        return Pages(head, table, last, kv_heads * size, block_size, head_size), position
+        skipped = max(0, task.position + 1 - window) // block_size
+        position, size = task.position - skipped * block_size, head_size * block_size
+        table = address(block_tables) + task.sequence * block_tables.shape[1] + skipped
+        last = max(0, position + task.tokens - 1) // block_size
+        head = address(pool) + task.kv_head * size
+        pages = Pages(head, task.kv_heads, table, last, kv_heads * size, block_size, head_size)
+        return pages, position
 
-    for task in range(len(tasks)):
-        kv_head, first, tokens = tasks[task, 1], tasks[task, 2], tasks[task, 3]
+    def place(task: Task, head: int, token: int) -> tuple[int, int]:
+        """The first of `group` rows: in the task's matrices, and in `queries` and `out`."""
+        outside = (task.first + token) * heads + (task.kv_head + head) * group
+        return (head * task.tokens + token) * group, outside
+
+    for index, task in enumerate(tasks):
         (k, position), (v, _) = find_pages(keys, task), find_pages(values, task)
-        next_k, _ = find_pages(keys, min(task + 1, len(tasks) - 1))
-        rows, length = tokens * group, position + tokens
-        corner = (first * heads + kv_head * group) * head_size
+        next_k, _ = find_pages(keys, tasks[min(index + 1, len(tasks) - 1)])
+        rows, length = task.tokens * group, position + task.tokens  # for each KV head
 
-        for token in range(tokens):
-            for head in range(group):
-                query = address(queries) + corner + (token * heads + head) * head_size
-                _copy_scaled(_row(q, token * group + head), query, head_size, np.float32(scale))
+        for head, token in np.ndindex(task.kv_heads, task.tokens):
+            row, outside = place(task, head, token)
+            for i in range(group):
+                query = address(queries) + (outside + i) * head_size
+                _copy_scaled(_row(q, row + i), query, head_size, np.float32(scale))
         _score(matrix(scores), matrix(q), rows, k, v, length)
-        for token in range(tokens):
+        for head, token in np.ndindex(task.kv_heads, task.tokens):
+            row, _ = place(task, head, token)
             stop = position + token + 1  # causal: up to the token itself
-            for row in range(token * group, (token + 1) * group):
-                totals[row] = _weigh(_row(scores, row), max(0, stop - window), stop, length)
+            for i in range(row, row + group):
+                totals[i] = _weigh(_row(scores, i), max(0, stop - window), stop, length)
         _mix(matrix(mixed), matrix(scores), rows, v, next_k, length)
-        for token in range(tokens):
-            for head in range(group):
-                row = token * group + head
-                result = address(out) + corner + (token * heads + head) * head_size
-                _copy_scaled(result, _row(mixed, row), head_size, np.float32(1) / totals[row])
+        for head, token in np.ndindex(task.kv_heads, task.tokens):
+            row, outside = place(task, head, token)
+            for i in range(group):
+                result, total = address(out) + (outside + i) * head_size, totals[row + i]
+                _copy_scaled(result, _row(mixed, row + i), head_size, np.float32(1) / total)
 
 
 @helper
 def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, length: int) -> None:
-    """scores[rows, length] = q @ keys, block by block through the table."""
+    """For each KV head, scores[rows, length] = q @ keys, block by block through the table."""
     block_size, head_size, size = keys.block_size, keys.head_size, element_size(keys.pool)
     zeros = address(_ZEROS), np.int64(0)
     both = 2 * block_size == WIDTH  # two blocks fill a vector, as by default on AVX-512
@@ -156,11 +149,13 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
         second = _find(keys, min(logical + 1, keys.last)) if both else block + WIDTH // 2
         here: Pair = block, second
         p = _ahead(keys, values, logical)
-        q2 = _ahead(keys, values, logical + 1) if both else p + block_size * head_size * size // 2
-        for slot in range(0, min(block_size, length - first), WIDTH):
-            done = slot * head_size * size // 2
-            out, b = shifted(scores, first + slot), (here + slot, block_size)
-            multiply(out, zeros, q, b, rows, head_size, (p + done, q2 + done, WIDTH * size // 2))
+        r = _ahead(keys, values, logical + 1) if both else p + block_size * head_size * size // 2
+        for head in range(keys.heads):
+            start, a = head * block_size * head_size, from_row(q, head * rows)
+            for slot in range(0, min(block_size, length - first), WIDTH):
+                out = shifted(from_row(scores, head * rows), first + slot)
+                b, done = (here + start + slot, block_size), (start + slot * head_size // 2) * size
+                multiply(out, zeros, a, b, rows, head_size, (p + done, r + done, WIDTH * size // 2))
 
 
 @helper
@@ -185,18 +180,47 @@ def _weigh(scores: Pointer, start: int, stop: int, length: int) -> np.float32:
 def _mix(
     mixed: Matrix, weights: Matrix, rows: int, values: Pages, following: Pages, length: int
 ) -> None:
-    """mixed[rows, head_size] = weights @ values. It stops at `length`: 0 times NaN is NaN."""
-    block_size, head_size, size = values.block_size, values.head_size, element_size(values.pool)
+    """Likewise, mixed[rows, head_size] = weights @ values, up to `length`: 0 times NaN is NaN."""
+    block_size, head_size = values.block_size, values.head_size
     zeros = address(_ZEROS), np.int64(0)
-    for logical in range(values.last + 1):
-        first, block = logical * block_size, _find(values, logical)
-        p = _ahead(values, following, logical)
-        q = p + block_size * head_size * size // 2
-        a, depth = shifted(weights, first), min(block_size, length - first)
-        for d in range(0, head_size, WIDTH):
-            out, b, done = shifted(mixed, d), (block + d, head_size), d * block_size * size // 2
-            upcoming = p + done, q + done, WIDTH * size // 2
-            multiply(out, out if logical else zeros, a, b, rows, depth, upcoming)
+    unused = as_bytes(values.pool), as_bytes(values.pool), np.int64(0)  # see `add_blocks`
+    # A prompt keeps its sums in registers over many blocks. A decode is memory-bound, so it takes
+    # one block at a time, and reads that from end to end.
+    span = PROMPT_SPAN if rows > TILE_ROWS else 1
+    for logical in range(0, values.last + 1, span):
+        first = logical * block_size
+        depth = min(span * block_size, length - first)
+        for head in range(values.heads):
+            a = shifted(from_row(weights, head * rows), first)
+            for d in range(0, head_size, WIDTH):
+                out = shifted(from_row(mixed, head * rows), d)
+                b = values, following, logical, head * block_size * head_size + d
+                _multiply_blocks(out, out if logical else zeros, a, b, rows, depth, unused)
+
+
+def _build_blocks(height: int) -> Any:
+    """The tile's loop, for a `b` whose rows are spread over blocks."""
+    add_products = build_products(height)
+
+    @inline
+    def add_blocks(
+        sums: Pointer, a: Matrix, b: Any, depth: int, unused: Upcoming, spacing: int
+    ) -> None:
+        """It finds what to prefetch by itself, through the table."""
+        values, following, logical, offset = b
+        size = element_size(values.pool)
+        for first in range(0, depth, values.block_size):
+            block = _find(values, logical) + offset, values.head_size
+            p = _ahead(values, following, logical) + offset * size
+            upcoming = p, p + CACHE_LINE, values.head_size * size
+            slots = min(values.block_size, depth - first)
+            add_products(sums, shifted(a, first), block, slots, upcoming, spacing)
+            logical += 1
+
+    return add_blocks
+
+
+_multiply_blocks = build_multiply(TILE_ROWS, _build_blocks)
 
 
 @inline

@@ -146,7 +146,7 @@ def build_multiply(height: int, build_loop: BuildLoop) -> Any:
         for index in range(tiles):
             # Seven rows go as 3 + 4, not 6 + 1: with one sum, each multiply-add waits for the last.
             stop = rows if index == tiles - 1 else rows * (index + 1) // tiles
-            operands = _from(out, first), _from(start, first), _from(a, first), b
+            operands = from_row(out, first), from_row(start, first), from_row(a, first), b
             share = p + index * depth * pace, q + index * depth * pace, pace
             tile(*operands, stop - first, depth, share, np.int64(0))
             first = stop
@@ -168,7 +168,7 @@ def shifted(whole: Matrix, columns: int) -> Matrix:
 
 
 @inline
-def _from(whole: Matrix, row: int) -> Matrix:
+def from_row(whole: Matrix, row: int) -> Matrix:
     return _at(whole, row), whole[1]
 
 
