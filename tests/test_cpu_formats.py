@@ -100,6 +100,17 @@ def test_bfloat16_products(outputs, inputs):
     assert torch.equal(torch.as_tensor(layer.lookup(ids.numpy())), rounded[ids].float())
 
 
+@pytest.mark.parametrize("layer", [Float32Linear, Bfloat16Linear, Int8Linear])
+@pytest.mark.parametrize("shape", [(64, 96), (64, 1), (77, 131)], ids=str)
+def test_a_matrix_may_lie_any_way_in_memory(layer, shape):
+    """GPT-2's are transposed, and a rank's share may be some columns of a wider matrix."""
+    torch.manual_seed(0)
+    weight, x = torch.randn(shape), torch.randn(3, shape[1]).numpy()
+    ops = CpuBackend(layer=layer)
+    for view in (weight.T.contiguous().T, weight.repeat(1, 2)[:, shape[1] :]):
+        assert (ops.linear(view)(x) == ops.linear(weight)(x)).all()
+
+
 @pytest.mark.parametrize("kv_dtype", CACHE_DTYPES, ids=str)
 @pytest.mark.parametrize("shape", checks.ATTENTION_SHAPES, ids=str)
 def test_attention_over_a_16_bit_cache(backend, kv_dtype, shape):

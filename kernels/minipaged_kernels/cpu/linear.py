@@ -31,7 +31,8 @@ class PackedLinear:
             rows = weight[first * WIDTH : (first + at_once) * WIDTH].detach().cpu()
             if missing := -len(rows) % WIDTH:  # zeros fill the last panel
                 rows = F.pad(rows, (0, 0, 0, missing))
-            packed = self.pack(rows.unflatten(0, (-1, WIDTH)))
+            # GPT-2's matrices arrive transposed, and the formats view a row's numbers as words.
+            packed = self.pack(rows.contiguous().unflatten(0, (-1, WIDTH)))
             if first == 0:
                 self.panels = arena.empty((count, *packed.shape[1:]), packed.dtype)
             self.panels[first : first + at_once] = packed
