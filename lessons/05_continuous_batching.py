@@ -532,7 +532,8 @@ learn.show(pictures.ladder(ladder), "5_ladder")
 # pass cannot be quicker than reading the weights, and that PyTorch's passes take well over that.
 # Its matrix routines are made for large matrices, and are slow for a handful of rows. The engine
 # stores the weights in the order in which its own routine reads them, so that a small batch runs
-# close to the speed of memory. And its table walk is compiled, where ours runs in Python.
+# close to the speed of memory. And its table walk is compiled, where ours runs in Python. In lesson
+# 9 you will measure both, and write such a routine.
 #
 # ## Bug hunt
 #

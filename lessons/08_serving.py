@@ -616,11 +616,6 @@ weights = sum(parameter.numel() for parameter in model.hf.parameters())
 print(f"For each new token, a lone user makes the engine read {weights / 1e6:.0f} million weights.")
 
 # %% [markdown]
-# That reading is what remains. Larger engines attack it with fewer bits for each weight
-# (*quantisation*), and by checking several guessed tokens in one pass (*speculative decoding*).
-# Both stand on what these lessons have built: a pool, block tables, a kernel that reads through
-# them, and a scheduler.
-#
-# You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
-# one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the
-# names.
+# That reading is what remains, and no scheduler can remove it. The last lessons turn from *which*
+# tokens go into a pass to *how long* the pass takes. Lesson 9 predicts that time, and writes a
+# kernel that comes close to it.

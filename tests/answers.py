@@ -575,3 +575,85 @@ def mlp_on_rank(x, up, up_bias, down, down_bias, rank, ranks):
     (".clamp(min=0)", "", "`relu`"),
     ("[rank]", "[-1 - rank]", "its own share"),
 )
+answer(
+    "pass_seconds",
+    """
+def pass_seconds(size, machine, chunks):
+    weights = size.layer_weights + size.head_weights
+    flops, bytes_read = [0, 0], [weights * size.bytes_per_weight, 0]
+    for stored, new in chunks:
+        flops[0] += 2 * size.head_weights + 2 * new * size.layer_weights
+        flops[1] += size.flops_per_pair * sum(range(stored + 1, stored + new + 1))
+        bytes_read[1] += size.kv_bytes_per_token * (stored + new)
+    speeds = machine.flops_per_second, machine.bytes_per_second
+    return sum(max(f / speeds[0], b / speeds[1]) for f, b in zip(flops, bytes_read))
+""",
+    ("2 * size.head_weights", "2 * new * size.head_weights", "once for each sequence"),
+    ("stored + 1, stored + new + 1", "stored, stored + new", "sees itself"),
+    ("return sum(", "return max(", "add their times"),
+)
+answer(
+    "pack",
+    """
+def pack(weight, width):
+    pieces = weight.split(width)
+    panels = torch.zeros(len(pieces), weight.shape[1], width, dtype=weight.dtype)
+    for panel, rows in zip(panels, pieces):
+        panel[:, : len(rows)] = rows.T
+    return panels
+""",
+    (", dtype=weight.dtype", "", "dtype"),
+    ("return panels", "return panels.mT.contiguous().mT", "only a view"),
+    ("len(pieces),", "len(weight) // width + 1,", "no rows are missing"),
+)
+answer(
+    "packed_matvec",
+    """
+def packed_matvec(panels, x):
+    out = np.zeros((len(panels), panels.shape[2]), dtype=np.float32)
+    for p, panel in enumerate(panels):
+        sums = out[p]
+        for k, number in enumerate(x):
+            for j in range(len(sums)):
+                sums[j] += number * panel[k, j]
+    return out
+""",
+    ("+=", "=", "*added*"),
+    ("np.float32", "panels.dtype", "hold integers"),
+    ("return out", "return torch.tensor(out).numpy()", "Numba cannot compile it"),
+)
+answer(
+    "quantize",
+    """
+def quantize(x, group, bits):
+    x = torch.stack(x.split(group, dim=1), dim=1)
+    scales = x.abs().max(2).values[..., None] / ((1 << bits - 1) - 1)
+    scales[scales < 1e-30] = 1e-30
+    return torch.floor(x * (1 / scales) + 0.5).char(), scales
+""",
+    ("x.abs()", "x", "*absolute*"),
+    ("torch.floor(x * (1 / scales) + 0.5)", "(x / scales)", "Round before"),
+    ("    scales[scales < 1e-30] = 1e-30\n", "", "group of zeros"),
+)
+answer(
+    "divergence",
+    """
+def divergence(original, rounded):
+    p, q = (x - x.logsumexp(1, keepdim=True) for x in (original, rounded))
+    return torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
+""",
+    ("(q, p,", "(p, q,", "*original*"),
+    ("batchmean", "mean", "*Sum* over"),
+    ("batchmean", "sum", "*mean* over"),
+)
+answer(
+    "integer_matmul",
+    """
+def integer_matmul(x, x_scales, weight, weight_scales):
+    sums = torch.einsum("tgk,ogk->tog", x.to(torch.int32), weight.to(torch.int32))
+    return (sums * x_scales[:, None, :, 0] * weight_scales[:, :, 0]).sum(2)
+""",
+    ("torch.int32", "torch.int8", "overflow int8"),
+    (" * weight_scales[:, :, 0]", "", "weights' scales"),
+    (":, 0]", ":1, 0]", "scales of its own"),
+)

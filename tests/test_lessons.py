@@ -9,10 +9,16 @@ import torch
 from harness import as_prompt
 from lesson_cases import crowded, make_case, recomputed, spy_on, staggered
 from minipaged import BeamSearchParams, SamplingParams, learn
+from minipaged.bench.limit import least_seconds
+from minipaged.bench.workloads import Job as BenchJob
 from minipaged.learn import Job
 from minipaged.learn.run import differences
+from minipaged.models.base import ModelShape
 from minipaged.parity import reference_beams, reference_greedy
 from minipaged.trace import record
+from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels.cpu.ceilings import Ceilings
+from minipaged_kernels.cpu.int8 import Int8Linear
 from tiny import random_ids, tiny_model
 
 lesson = learn.Course().lesson
@@ -35,6 +41,7 @@ STAGES = {
     "reserving": lambda: partial(with_policy, lesson(7).ReservingPolicy(4, 64, 24)),
     "swapping": lambda: lesson(7).generate,
     "replicas": lambda: partial(lesson(8).generate, num_replicas=2),
+    "packed": lambda: lesson(9).generate,
 }
 
 
@@ -256,3 +263,27 @@ def test_lesson_8s_router_trades_load_for_cached_tokens():
     jobs = [Job(history, 1), Job([1, 2], 9, arrival=1), Job([*history, 7], 1, arrival=2)]
     runs = [lesson(8).generate(model, jobs, num_replicas=2, slack=slack) for slack in (0, 1)]
     assert [run.steps[2].fed[2] for run in runs] == [33, 1]
+
+
+def test_lesson_9s_roofline_agrees_with_the_benchmarks_limit():
+    shape, ceilings = ModelShape(2, 4, 2, 16, 64, 100), Ceilings(1e9, 1e6)
+    size = lesson(9).ModelSize(5000, 6400, 2, shape.kv_bytes_per_token(torch.float32), 512)
+    limits = [least_seconds([BenchJob([1] * 7, n)], shape, 5000, 2, ceilings) for n in (1, 2)]
+    decode = lesson(9).pass_seconds(size, lesson(9).Machine(*ceilings), [(7, 1)])
+    assert decode == pytest.approx(limits[1] - limits[0])
+
+
+def test_lesson_10s_matmul_is_the_engines():
+    torch.manual_seed(0)
+    weight, x = torch.randint(-127, 128, (1100, 64)) / 64, torch.randn(3, 64)
+    weight[:, ::32] = 127 / 64  # so that the engine's 16-bit scales lose nothing
+    engines = CpuBackend(layer=Int8Linear).linear(weight)(x.numpy())
+    ours = lesson(10).integer_linear(weight)(x)
+    torch.testing.assert_close(ours, torch.from_numpy(engines), atol=1e-4, rtol=1e-4)
+    assert (ours - x @ weight.T).abs().max() > 0.01
+
+
+def test_lesson_10_rounds_a_copy_of_the_model():
+    model, jobs, expected = make_case("llama", hidden_size=96, intermediate_size=64)
+    assert lesson(10).generate(model, jobs, bits=3).outputs != expected
+    assert lesson(5).generate(model, jobs).outputs == expected

@@ -32,6 +32,7 @@ EQUIVALENT = {
     "CountingPool": ["<= 0"],  # a count is never negative
     "copy_on_write": ["<= 0", "<= 1"],
     "mlp_on_rank": ["(len(up) + 1) //", "rank <= 0"],
+    "divergence": ["dim=1"],
 }
 
 

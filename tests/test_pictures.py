@@ -292,6 +292,17 @@ def test_pointer_offsets_highlight_what_indexing_would_take():
     assert loaded == np.arange(48).reshape(3, 2, 2, 4)[1, :, 1].flatten().tolist()
 
 
+def test_packing_puts_a_steps_weights_side_by_side():
+    written = [text for text in texts(diagrams.panels(3, 2, 2)) if len(text) == 2 or text == "0"]
+    assert " ".join(written).endswith("a0 b0 a1 b1 c0 0 c1 0")
+
+
+def test_an_outlier_spoils_only_its_own_group():
+    figure = diagrams.rounding([7, 0, 0.7, 0.3], groups=[4, 2], bits=4)
+    errors = [axes.get_title("left").split()[-1] for axes in figure.axes]
+    assert errors == ["0.15", "0.00"]
+
+
 def test_equal_words_after_another_beginning_are_no_hit():
     pairs = [("poet", "rain"), ("poet", "snow"), ("cook", "rain")]
     figure = diagrams.prefix_cache(

@@ -29,7 +29,10 @@ USED_FROM_EARLIER = {
     6: [*POOL, *KERNEL, *SCHEDULER],
     7: [*POOL, *KERNEL, *SCHEDULER],
     8: [*POOL, *KERNEL, *SCHEDULER, "CountingPool", "copy_on_write", "look_up_prefix"],
+    9: [*POOL, *KERNEL, *SCHEDULER],
+    10: [*POOL, *KERNEL, *SCHEDULER, "pass_seconds", "pack"],
 }
+COMPILED = {"triton_walk", "packed_matvec"}  # they cannot write a signature
 PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
 
 
@@ -63,15 +66,15 @@ def assert_is_hugging_face_with_preemption(folder, expected, *flags, **environme
 
 def test_the_learners_scripts_are_what_runs(tmp_path, expected):
     folder = new_workbook(tmp_path / "workbook")
-    for name, part in PARTS.items():
-        fill(folder, name, None if part.needs_triton else signed(name))
+    for name in PARTS:
+        fill(folder, name, None if name in COMPILED else signed(name))
     fill_exercises(folder)
     for lesson in SOURCES:
         signatures = tmp_path / f"signatures_{lesson}"
         text = run_in_workbook(folder, lesson, SIGNATURES=str(signatures))
         assert not re.search("stands in|not attempted|: failed|reference's", text), text
         assert all(f"{name}: passed." in text for name in syllabus.parts(lesson))
-        wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - {"triton_walk"}
+        wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - COMPILED
         assert wanted <= set(signatures.read_text().split())
         assert (folder / "my_engine").exists() == (lesson >= 5)
     assert report(folder)["passed"]
@@ -97,7 +100,7 @@ def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(t
         path = file_of(draft, lesson, ".ipynb")
         text = run_notebook(path, folder, lambda source: source.replace(GPT2, SMALLER_GPT2))
         assert "stands in" not in text and "Warning" not in text, text
-    assert "30 of 30 parts are yours" in text
+    assert "36 of 36 parts are yours" in text
     assert_is_hugging_face_with_preemption(folder, expected)
     run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
     assert (

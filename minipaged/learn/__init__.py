@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from minipaged.learn.run import Run, check_parity, run_engine
     from minipaged.learn.running_lesson import start
     from minipaged.learn.serving import local_server
+    from minipaged_kernels.cpu.ceilings import measure_ceilings
 
 __all__ = [
     "Attention",
@@ -41,6 +42,7 @@ __all__ = [
     "lesson",
     "load",
     "local_server",
+    "measure_ceilings",
     "model_name",
     "pictures",
     "run_engine",
@@ -70,6 +72,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)
+    if name == "measure_ceilings":
+        return import_module("minipaged_kernels.cpu.ceilings").measure_ceilings
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

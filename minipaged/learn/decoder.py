@@ -1,5 +1,6 @@
 """The one model that all lessons share, with its attention left open for them to fill in."""
 
+import copy
 import inspect
 import itertools
 import sys
@@ -16,7 +17,7 @@ from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
 from minipaged.models.source import Source
 from minipaged.text.tokenizer import encode, load_tokenizer
-from minipaged_kernels import Batch
+from minipaged_kernels import Batch, Linear
 from minipaged_kernels.reference import ReferenceBackend, rotate
 
 
@@ -35,6 +36,8 @@ class Layer(NamedTuple):
 
 # (layer, q [tokens, heads, head_size], k and v [tokens, kv_heads, head_size]) -> shaped like q
 Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+# weight [outputs, inputs] -> a function from x [tokens, inputs] to `x @ weight.T`
+MakeLinear = Callable[[Tensor], Callable[[Tensor], Tensor]]
 
 
 class Decoder:
@@ -70,6 +73,12 @@ class Decoder:
         hooks: list[Any] = [partial(self._call, attend, n) for n in range(self.shape.layers)]
         return self._model.head(self._model.forward(batch, hooks)[rows])
 
+    def with_linear(self, make_linear: MakeLinear) -> "Decoder":
+        """A copy whose `forward` multiplies by every matrix with what `make_linear` makes of it."""
+        other = copy.copy(self)
+        other._model = self._pretrained.load(_OpenLinears(self.shape, make_linear))
+        return other
+
     def _call(
         self, attend: Attend, number: int, scale: float, window: int | None, *qkv: Tensor
     ) -> Tensor:
@@ -96,6 +105,29 @@ class _OpenAttention(ReferenceBackend):
         self, queries: Any, cache: Any, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         return cache(scale, window, *queries).flatten(1)
+
+
+class _OpenLinears(_OpenAttention):
+    def __init__(self, shape: ModelShape, make_linear: MakeLinear) -> None:
+        super().__init__(shape)
+        self.make_linear = make_linear
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return _OpenLinear(self.make_linear(weight.contiguous()), weight, bias)
+
+
+@dataclass
+class _OpenLinear:
+    multiply: Callable[[Tensor], Tensor]
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = self.multiply(x)
+        return product.contiguous() if self.bias is None else product + self.bias
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.weight[ids]
 
 
 def load(name: str) -> Decoder:

@@ -9,6 +9,7 @@ from minipaged.learn.diagrams.parallel import split_mlp
 from minipaged.learn.diagrams.prefixes import prefix_cache
 from minipaged.learn.diagrams.queues import scheduler
 from minipaged.learn.diagrams.softmax import attention, online_softmax
+from minipaged.learn.diagrams.weights import panels, rounding
 
 __all__ = [
     "attention",
@@ -18,9 +19,11 @@ __all__ = [
     "grouped_heads",
     "model",
     "online_softmax",
+    "panels",
     "pointer_offsets",
     "prefix_cache",
     "rope",
+    "rounding",
     "scheduler",
     "slot_mapping",
     "split_mlp",
