@@ -114,7 +114,7 @@ def test_close_frees_the_model_and_the_pool(tiny_folder):
     ("options", "problem"),
     [
         ({"blok_size": 8}, "Did you mean 'block_size'"),
-        ({"quantization": "awq"}, "no option 'quantization'"),
+        ({"enable_lora": True}, "no option 'enable_lora'"),
         ({"block_size": 0}, "block_size must be an integer from 1 to 256"),
         ({"block_size": 257}, "block_size"),
         ({"dtype": "int8"}, "dtype"),
