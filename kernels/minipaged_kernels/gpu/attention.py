@@ -51,6 +51,8 @@ def paged_attention(
     longest = min(table_width * block_size, window or math.inf)
     splits = min(programs // (tiles * kv_heads), int(longest) // SHORTEST_SPLIT, MOST_SPLITS)
     splits = max(splits, 1) if decode else 1
+    # Left to itself, the assembler aims for 64 registers on a T4, and spills.
+    launch_options = {"num_warps": 4} if tensor_cores else {"num_warps": 8, "maxnreg": 128}
 
     out = parts = log_sums = torch.empty_like(queries)
     if splits > 1:
@@ -63,7 +65,7 @@ def paged_attention(
         KV_HEADS=kv_heads, GROUP=group, HEAD_SIZE=head_size, BLOCK_SIZE=block_size,
         ROWS=rows, TILE_TOKENS=tile_tokens, KEYS=keys, DIMS=padded_head,
         DECODE=decode, MIN_SPAN=SHORTEST_SPLIT if splits > 1 else 0, DOT=dot_dtype(product_dtype),
-        num_warps=4 if tensor_cores else 8, num_stages=3,
+        num_stages=3, **launch_options,
     )  # fmt: skip
     if splits > 1:
         merge[(tokens * heads,)](
