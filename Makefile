@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
+# Most tests keep one core busy, so two run at once. Their idle threads must sleep, not spin.
+PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 SLOW := slow or browser or router or namespaces
 # The other files import packages that a GPU machine need not have.
 GPU_TESTS := $(addprefix tests/test_,triton_kernels.py triton_engine.py gpu.py devices.py fallback.py)
@@ -25,14 +27,13 @@ lessons: $(VENV)/.installed-lessons
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
-# Most tests keep one core busy, so two run at once. Their idle threads must sleep, not spin.
 test: $(VENV)/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal -m 'not ($(SLOW) or soak)'
+	$(PYTEST_IN_PAIRS) -m 'not ($(SLOW) or soak)'
 
 # Whole lessons, benchmarks, builds for other machines, pages and the router. Needs Chromium.
 test-slow: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[router]'
-	$(BIN)/python -m pytest -m '$(SLOW)'
+	$(PYTEST_IN_PAIRS) -m '$(SLOW)'
 
 # The CPU kernels on an emulated Arm processor. Needs Debian's qemu-user and mmdebstrap.
 test-arm: $(VENV)/arm/.installed
