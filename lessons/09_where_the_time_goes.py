@@ -495,11 +495,11 @@ def generate(model: Decoder, jobs: list[Job]) -> Run:
 
 # %%
 packed_linear(torch.ones(1, 1))(torch.ones(1, 1))  # compile it before the stopwatch runs
-with_yours = profile(packed_linear)
+with_packing = profile(packed_linear)
 finished = learn.run_engine(llm, model, jobs)
 learn.check_parity(finished, brief=True)
 print(f"\n{'Seconds':<22}{'matrices':>9}{'the rest':>10}{'in all':>8}")
-for name, (in_matrices, in_all) in {"PyTorch": with_pytorch, "Your kernel": with_yours}.items():
+for name, (in_matrices, in_all) in {"PyTorch": with_pytorch, "Packed": with_packing}.items():
     print(f"{name:<22}{in_matrices:>9.2f}{in_all - in_matrices:>10.2f}{in_all:>8.2f}")
 print(f"{'The finished engine':<41}{finished.seconds:>8.2f}")
 
