@@ -17,10 +17,13 @@ if TYPE_CHECKING:
         BeamSearchSequence,
         CompletionOutput,
         EngineStats,
+        FunctionCall,
         Logprob,
         RequestOutput,
+        ToolCall,
     )
     from minipaged.sampling.params import BeamSearchParams, SamplingParams
+    from minipaged.sampling.structured import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -30,9 +33,12 @@ __all__ = [
     "BeamSearchSequence",
     "CompletionOutput",
     "EngineStats",
+    "FunctionCall",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "ToolCall",
 ]
 
 _MODULES = {
@@ -40,6 +46,7 @@ _MODULES = {
     "AsyncLLM": "api.async_llm",
     "BeamSearchParams": "sampling.params",
     "SamplingParams": "sampling.params",
+    "StructuredOutputsParams": "sampling.structured",
 }
 
 compat.install()

@@ -81,7 +81,7 @@ def known_options(owner: str) -> Callable[[T], T]:
         known, initialise = [field.name for field in dataclasses.fields(cls)], cls.__init__
 
         @functools.wraps(initialise)
-        def checked(self: Any, **options: Any) -> None:
+        def checked(self: Any, /, **options: Any) -> None:
             for name in options.keys() - known:
                 close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(known)}."

@@ -61,6 +61,16 @@ class EngineConfig:
     )
     swap_space: float | None = option(None, "GiB of host memory for swapping.", low=0)
 
+    # Reading a chat model's replies
+    tool_call_parser: str | None = option(
+        None,
+        "How the model writes tool calls, if its chat template does not show it.",
+        choices=["hermes", "llama3_json", "smollm2"],
+    )
+    reasoning_parser: str | None = option(
+        None, "Always return <think> text apart from the answer.", choices=["qwen3", "deepseek_r1"]
+    )
+
     seed: int | None = option(None, "Seeds the requests that bring no seed.")
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """What the engine hands out. Each record is a snapshot: later steps never change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,19 @@ class Logprob:
 Logprobs = dict[int, Logprob]  # at one position: the token there, and the most likely ones
 
 
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    function: FunctionCall
+    type: str = "function"
+
+
 @dataclass  # not frozen: one is made for every token, and that would take four times as long
 class CompletionOutput:
     index: int
@@ -22,6 +35,10 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: str | None  # "stop", "length", "error" or "abort"; None while running
     stop_reason: int | str | None  # the stop token or string that matched, or the error
+    # `LLM.chat` splits `text` into these three.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

@@ -24,6 +24,7 @@ from minipaged.runner.sizing import choose_num_host_blocks
 from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
+from minipaged.text.tool_formats import Parsers
 
 logger = logging.getLogger("minipaged")
 
@@ -57,6 +58,7 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         end_token_ids=pretrained.end_token_ids,
         default_params=default_params(pretrained.generation_config),
         seed=config.seed,
+        parsers=Parsers(config.tool_call_parser, config.reasoning_parser),
     )
     return Engine(validator, Scheduler(blocks, config.max_num_seqs, token_budget), runner)
 

@@ -8,18 +8,19 @@ from typing import Any, Self, TypeVar
 
 from minipaged import checks
 from minipaged.api.assembly import build_engine
+from minipaged.api.chat import prepare_turn, split_replies
 from minipaged.api.progress import run_to_completion
 from minipaged.api.shared_engine import SharedEngine
 from minipaged.api.subscription import Subscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
-from minipaged.engine.request import BaseRequest
 from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
-from minipaged.text.chat import Conversation, chat_prompts
+from minipaged.text.chat import Conversation, template_options
+from minipaged.text.tools import read_offer
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
-R = TypeVar("R", bound=BaseRequest)
+R = TypeVar("R")
 
 
 class LLM:
@@ -67,17 +68,27 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: abc.Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        prompts = chat_prompts(
-            self.engine.validator.require_tokenizer("chat"),
-            messages,
+        offer = read_offer(tools, tool_choice, parallel_tool_calls)
+        options = template_options(
             chat_template_kwargs,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        turns = _make_requests(
+            lambda _, each, own: prepare_turn(self.engine.validator, each, own, offer, options),
+            messages if is_many else [messages],
+            sampling_params,
+        )
+        prompts, params = [turn.prompt for turn in turns], [turn.params for turn in turns]
+        results = self.generate(prompts, params, use_tqdm=use_tqdm)
+        return [split_replies(each, turn.reply) for each, turn in zip(results, turns, strict=True)]
 
     def stream(
         self,
@@ -87,9 +98,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[str, None, None]:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
-        tokenizer = self.engine.validator.require_tokenizer("stream")
+        self.engine.validator.require_tokenizer("stream")
         if isinstance(prompt, list):
-            (prompt,) = chat_prompts(tokenizer, [prompt], chat_template_kwargs)
+            options = template_options(chat_template_kwargs)
+            prompt, sampling_params, _ = prepare_turn(
+                self.engine.validator, prompt, sampling_params, None, options
+            )
         (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
         if request.params.n > 1:
             raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
@@ -123,9 +137,7 @@ class LLM:
         self.close()
 
 
-def _make_requests(
-    make: Callable[[str, Prompt, Any], R], prompts: Prompt | abc.Sequence[Prompt], params: Any
-) -> list[R]:
+def _make_requests(make: Callable[[str, Any, Any], R], prompts: Any, params: Any) -> list[R]:
     """Check them all before any is queued."""
     prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
     if not isinstance(prompts, abc.Sequence) or not prompts:

@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minipaged import checks
+from minipaged.api.chat import prepare_turn
 from minipaged.batch.text_files import open_text
 from minipaged.engine.choices import Request
 from minipaged.engine.validator import Validator
 from minipaged.sampling.params import SamplingParams
-from minipaged.text.chat import chat_prompt
+from minipaged.sampling.structured import with_response_format
+from minipaged.text.reply_format import ReplyFormat
+from minipaged.text.tools import read_offer
 
 LONGEST_LINE = 2**22  # characters
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages")
+TOOL_FIELDS = {"tools": None, "tool_choice": None, "parallel_tool_calls": True}  # and defaults
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logits_processors",
     "logprobs",
@@ -46,8 +50,8 @@ class PromptFile:
 
     def make_request(
         self, line: Line, validator: Validator, defaults: SamplingParams
-    ) -> tuple[Request, Any]:
-        """The request, and the user's id for it. Raises ValueError for a bad line."""
+    ) -> tuple[Request, Any, ReplyFormat | None]:
+        """The request, the user's id for it, and a chat's format. Raises ValueError if it is bad."""
         if len(line.text) > LONGEST_LINE:
             raise ValueError(f"It is longer than {LONGEST_LINE:,} characters.")
         is_json = self.path.suffix.lower() in (".jsonl", ".ndjson", ".json")
@@ -56,14 +60,20 @@ class PromptFile:
         prompt = {name: fields.pop(name) for name in PROMPT_FIELDS if name in fields}
         if len(prompt) != 1:
             raise ValueError(f"It needs exactly one of {', '.join(PROMPT_FIELDS)}.")
+        offer = read_offer(*(fields.pop(name, default) for name, default in TOOL_FIELDS.items()))
+        if offer and "messages" not in prompt:
+            raise ValueError("tools need messages, not a prompt.")
+        fields["structured_outputs"] = with_response_format(
+            fields.pop("response_format", None), fields.get("structured_outputs")
+        )
         for name in fields.keys() - SAMPLING_FIELDS:
             raise ValueError(f"{name[:80]!r} is not supported. Data of your own can go in 'id'.")
-        if "messages" in prompt:
-            prompt = chat_prompt(validator.require_tokenizer("messages"), prompt["messages"])
         if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
             fields["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
-        params = dataclasses.replace(defaults, **fields)
-        return validator.make_request(str(line.number), prompt, params), user_id
+        params, reply = dataclasses.replace(defaults, **fields), None
+        if "messages" in prompt:
+            prompt, params, reply = prepare_turn(validator, prompt["messages"], params, offer, {})
+        return validator.make_request(str(line.number), prompt, params), user_id, reply
 
 
 def _parse(text: str) -> dict[str, Any]:

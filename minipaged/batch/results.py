@@ -1,5 +1,6 @@
 """The output: one JSON result a line, appended as each finishes. It is also the only checkpoint."""
 
+import dataclasses
 import hashlib
 import json
 from contextlib import ExitStack, suppress
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from filelock import FileLock, Timeout
 
 from minipaged.batch.prompts import Line, PromptFile
-from minipaged.outputs import RequestOutput
+from minipaged.outputs import CompletionOutput, RequestOutput
 
 FORMAT = 1
 OPENING = b'{"format": %d, "line": ' % FORMAT  # of every record
@@ -44,7 +45,7 @@ class ResultFile:
             self._opened = opened.pop_all()
 
     def add(self, line: Line, user_id: Any, result: RequestOutput) -> None:
-        answers = [{"text": o.text, "finish_reason": o.finish_reason} for o in result.outputs]
+        answers = list(map(_answer, result.outputs))
         record = {
             "format": FORMAT,
             "line": line.number,
@@ -97,6 +98,14 @@ class ResultFile:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise ValueError(f"{self.path} {problem}. It is unchanged: choose another --output.")
+
+
+def _answer(output: CompletionOutput) -> dict[str, Any]:
+    answer: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
+    if output.content is not None:  # a chat with tools or reasoning
+        calls = list(map(dataclasses.asdict, output.tool_calls))
+        answer |= {"content": output.content, "reasoning": output.reasoning, "tool_calls": calls}
+    return answer
 
 
 def _is_torn_record(text: bytes) -> bool:

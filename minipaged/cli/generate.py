@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minipaged.cli.console import printable
-from minipaged.cli.options import Model, engine_flags, sampling_flags
+from minipaged.cli.options import PARSERS, Model, engine_flags, sampling_flags
 from minipaged.config import DEFAULT_MODEL
 from minipaged.sampling.params import SamplingParams
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MaxTokens = Annotated[int, typer.Option(help="The most new tokens in an answer.")]
 
 
-@engine_flags("seed")  # --seed is the sampling flag
+@engine_flags("seed", with_parsers=True)  # --seed is the sampling flag
 @sampling_flags
 def generate(
     prompts: Annotated[
@@ -72,6 +72,7 @@ def _generate_file(
     # What a rerun must keep. The pool and the device may change, to get past a crash.
     name = os.path.realpath(model) if os.path.isdir(model) else model
     settings = {"model": name, **sampling, **{k: engine.get(k) for k in ("revision", "tokenizer")}}
+    settings |= {name: engine[name] for name in PARSERS if name in engine}
     prompts = PromptFile(input_path, encoding)
     with closing(ResultFile(output_path, prompts, settings)) as results:
         num_bad, num_before = 0, sum(results.is_done)

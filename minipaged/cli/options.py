@@ -18,6 +18,7 @@ Flags = dict[str, tuple[Any, str]]  # name -> (type, help)
 Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face name or a folder.")]
 
 FORMATS = ("dtype", "kv_cache_dtype", "quantization")  # the options that trade bits for speed
+PARSERS = ("tool_call_parser", "reasoning_parser")  # only for commands that split replies
 
 _FLAG_TYPES: dict[Any, Any] = {Any: str, Sequence[str]: list[str]}
 
@@ -65,9 +66,10 @@ def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
     return decorate
 
 
-def engine_flags(*without: str) -> Callable[[Command], Command]:
+def engine_flags(*without: str, with_parsers: bool = False) -> Callable[[Command], Command]:
     """Every command needs text, or else sets `skip_tokenizer_init` itself."""
-    return flag_group("engine", flags_of(EngineConfig, {"skip_tokenizer_init", *without}))
+    left_out = {"skip_tokenizer_init", *without, *(() if with_parsers else PARSERS)}
+    return flag_group("engine", flags_of(EngineConfig, left_out))
 
 
 # Their defaults are those of the model's generation config.

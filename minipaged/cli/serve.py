@@ -18,7 +18,7 @@ KEY_VARIABLE = "MINIPAGED_API_KEY"
 SERVE_EXTRA = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 
 
-@engine_flags()
+@engine_flags(with_parsers=True)
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",

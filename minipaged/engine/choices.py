@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from minipaged.engine.request import BaseRequest, Branch
 from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
+from minipaged.sampling.constraint import Constraint, MaskRules
 from minipaged.sampling.logprobs import PromptRow
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.penalties import start_token_counts
@@ -16,6 +17,7 @@ from minipaged.text.output_text import OutputText
 class Request(BaseRequest):
     params: SamplingParams
     seed: int
+    mask_rules: MaskRules | None = None
 
     def __post_init__(self) -> None:
         self.branches = [Choice(self, index) for index in range(self.params.n)]
@@ -59,8 +61,10 @@ class Choice(Branch):
         super().__init__(request, request.prompt_token_ids)
         params = request.params
         self.index = index
+        self.constraint = Constraint(request.mask_rules) if request.mask_rules else None
+        may_end_as = self.constraint.accepts if self.constraint else None
         self.text = OutputText(
-            request.detokenizer(), params.stop, params.include_stop_str_in_output
+            request.detokenizer(), params.stop, params.include_stop_str_in_output, may_end_as
         )
         self.counts = start_token_counts(params, request.prompt_token_ids)
         self.logprobs: list[Logprobs] = []
@@ -73,9 +77,12 @@ class Choice(Branch):
         num_generated = position + 1 - self.prompt_length
         if num_generated < 0:
             return PromptRow(token_ids[position + 1], params.prompt_logprobs or 0)
-        banned = request.end_token_ids if num_generated < params.min_tokens else ()
-        seed, index = request.seed, self.index
-        return SamplingRow(params, token_ids, self.counts, position + 1, seed, index, banned)
+        row = SamplingRow(params, token_ids, self.counts, position + 1, request.seed, self.index)
+        if self.constraint:
+            row.mask = self.constraint.mask()
+        elif num_generated < params.min_tokens:
+            row.banned = request.end_token_ids
+        return row
 
     def commit(self, samples: list[Sample]) -> None:
         """Append tokens until one ends the answer. An error fails this request and no other."""
@@ -98,18 +105,23 @@ class Choice(Branch):
             self.logprobs.append(with_token_texts(request.tokenizer, logprobs))
             self.cumulative_logprob += logprobs[token_id].logprob
 
-        length = len(self.sequence.token_ids)
-        if token_id in request.end_token_ids:
+        length, constraint = len(self.sequence.token_ids), self.constraint
+        is_last = length >= request.max_length
+        if token_id in request.end_token_ids and (not constraint or constraint.is_satisfied):
             if params.include_stop_str_in_output:
                 self.text.append(token_id, may_stop=False)
             self._stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
         elif stop := self.text.append(token_id, length - self.prompt_length >= params.min_tokens):
             self._stop("stop", stop)
-        elif length >= request.max_length:
+        elif constraint and constraint.advance(token_id, is_last):
+            self._stop("stop", None)
+        elif is_last:
             self._stop("length", None)
 
     def _stop(self, finish_reason: str, stop_reason: int | str | None) -> None:
         self.text.flush()
+        if self.constraint:
+            self.constraint.release()
         self.finish(finish_reason, stop_reason)
 
     def commit_prompt_logprobs(self, entries: list[Logprobs]) -> None:

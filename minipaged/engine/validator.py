@@ -8,7 +8,11 @@ from typing import Any
 from minipaged import checks
 from minipaged.engine.beams import BeamRequest
 from minipaged.engine.choices import Request
+from minipaged.sampling.constraint import MaskRules
+from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
+from minipaged.sampling.structured import lark_of
+from minipaged.text.tool_formats import Parsers
 from minipaged.text.tokenizer import Tokenizer, encode
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
@@ -24,6 +28,7 @@ class Validator:
         end_token_ids: frozenset[int],
         default_params: SamplingParams,
         seed: int | None,
+        parsers: Parsers,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
@@ -31,16 +36,19 @@ class Validator:
         self.pool_slots = pool_slots
         self.end_token_ids = end_token_ids
         self.default_params = default_params
+        self.parsers = parsers
+        self.grammars = GrammarCompiler(tokenizer, vocab_size)
         self._seeds = random.Random(seed)
 
     def make_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None
     ) -> Request:
-        params = self._check_params(self.default_params if params is None else params)
+        params = self.check_params(params)
         fields = self._common_fields(request_id, prompt, params.max_tokens, params.ignore_eos)
         fields["end_token_ids"] |= frozenset(params.stop_token_ids or ())
+        mask_rules = self._mask_rules(params, fields["end_token_ids"])
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(**fields, params=params, seed=seed)
+        return Request(**fields, params=params, seed=seed, mask_rules=mask_rules)
 
     def make_beam_request(
         self, request_id: str, prompt: Prompt, params: BeamSearchParams
@@ -75,18 +83,33 @@ class Validator:
             raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set.")
         return self.tokenizer
 
-    def _check_params(self, params: SamplingParams) -> SamplingParams:
+    def check_params(self, params: SamplingParams | None) -> SamplingParams:
+        params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             checks.reject("sampling_params", "a SamplingParams", params)
         # Our own copy, checked again: the caller may have changed the object, or may yet.
         params = dataclasses.replace(params)
         self.check_token_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_token_ids("logit_bias", params.logit_bias or ())
+        self.check_token_ids("allowed_token_ids", params.allowed_token_ids or ())
         for name in ("logprobs", "prompt_logprobs"):
             checks.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
         if params.stop:
             self.require_tokenizer("A stop string")
         return params
+
+    def _mask_rules(self, params: SamplingParams, ends: frozenset[int]) -> MaskRules | None:
+        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
+            return None
+        grammar, bad_words = None, []
+        if params.structured_outputs:
+            self.require_tokenizer("structured_outputs")
+            grammar = self.grammars.compile(lark_of(params.structured_outputs))
+        for word in params.bad_words or ():
+            for text in (word.lstrip(), " " + word.lstrip()):  # it has other tokens after a space
+                token_ids = encode(self.require_tokenizer("bad_words"), text, False)
+                bad_words += [self.check_token_ids("bad_words", token_ids)] if token_ids else []
+        return MaskRules(params, grammar, bad_words, ends, self.vocab_size)
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

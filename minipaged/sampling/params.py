@@ -7,6 +7,7 @@ from typing import Any
 
 from minipaged import checks
 from minipaged.checks import option
+from minipaged.sampling.structured import StructuredOutputsParams
 
 # (token ids so far [1, length], scores [1, vocabulary]) -> scores, as in Transformers.
 LogitsProcessor = Callable[[Any, Any], Any]
@@ -32,6 +33,10 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
 
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+
     max_tokens: int | None = option(16, low=1)
     min_tokens: int = option(0, low=0)
     stop: Sequence[str] | str | None = option(None, "End at this text. May be repeated.")
@@ -52,6 +57,7 @@ class SamplingParams:
         if self.min_tokens > (self.max_tokens or math.inf):
             checks.reject("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self._copy_collections()
+        self._copy_constraints()
 
     def _copy_collections(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
@@ -72,6 +78,21 @@ class SamplingParams:
             )
             for token_id, bias in (self.logit_bias or {}).items()
         }
+
+    def _copy_constraints(self) -> None:
+        if isinstance(self.structured_outputs, Mapping):  # as it comes from JSON
+            self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            checks.reject(
+                "structured_outputs", "a StructuredOutputsParams", self.structured_outputs
+            )
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _as_list("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                checks.reject("allowed_token_ids", "None, or at least one token id", [])
+        self.bad_words = _as_list("bad_words", self.bad_words)
+        if not all(isinstance(word, str) and word.strip() for word in self.bad_words):
+            checks.reject("bad_words", "a list of strings that are not blank", self.bad_words)
 
 
 @checks.known_options("BeamSearchParams")

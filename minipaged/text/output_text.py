@@ -1,6 +1,6 @@
 """The text of one answer as it grows, cut at the first stop string."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from minipaged.text.detokenizer import Detokenizer
 
@@ -9,13 +9,19 @@ class OutputText:
     """`visible` only ever grows: an ending that may become a stop string is held back."""
 
     def __init__(
-        self, detokenizer: Detokenizer | None, stops: Iterable[str] | None, include_stop: bool
+        self,
+        detokenizer: Detokenizer | None,
+        stops: Iterable[str] | None,
+        include_stop: bool,
+        may_end_as: Callable[[str], bool] | None = None,
     ) -> None:
+        """A stop string is passed over if `may_end_as` refuses the text that it would leave."""
         self.visible = ""
         self._held = ""
         self._detokenizer = detokenizer
         self._stops = list(stops or ())
         self._include_stop = include_stop
+        self._may_end_as = may_end_as
 
     def append(self, token_id: int, may_stop: bool) -> str | None:
         """Add a token. Returns the stop string that it completes, if any."""
@@ -29,9 +35,10 @@ class OutputText:
         if matches:
             # The first to be completed wins, so the result does not depend on token boundaries.
             start, stop = min(matches, key=lambda match: (match[0] + len(match[1]), match[0]))
-            self.visible += text[:start] + (stop if self._include_stop else "")
-            self._held, self._detokenizer = "", None
-            return stop
+            final = self.visible + text[:start] + (stop if self._include_stop else "")
+            if self._may_end_as is None or self._may_end_as(final):
+                self.visible, self._held, self._detokenizer = final, "", None
+                return stop
         safe = next(i for i in range(len(text) + 1) if i == len(text) or self._may_begin(text[i:]))
         self.visible += text[:safe]
         self._held = text[safe:]

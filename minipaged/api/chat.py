@@ -1,0 +1,86 @@
+"""A turn of a conversation: its prompt, the grammar of its reply, and how to read that reply.
+
+`LLM.chat`, batch files and the server all come through here. The engine gets only a prompt and its
+`SamplingParams`, and knows nothing of tools or reasoning.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from minipaged.engine.validator import Validator
+from minipaged.outputs import RequestOutput
+from minipaged.sampling.json_schema import schema_rule
+from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.structured import StructuredOutputsParams, lark_of
+from minipaged.text.chat import as_prompt
+from minipaged.text.reply_format import ReplyFormat, Thinking, write_turn
+from minipaged.text.reply_grammar import reply_grammar
+from minipaged.text.reply_parser import parser_for
+from minipaged.text.tools import Tool, ToolOffer
+
+
+class Turn(NamedTuple):
+    prompt: dict[str, Any]
+    params: SamplingParams
+    reply: ReplyFormat
+
+
+def prepare_turn(
+    validator: Validator,
+    messages: Any,
+    params: SamplingParams | None,
+    offer: ToolOffer | None,
+    template_options: Mapping[str, Any],
+    check_text: Callable[[str], None] = lambda text: None,
+) -> Turn:
+    """`check_text` may refuse the prompt before it is tokenised."""
+    tokenizer, params = validator.require_tokenizer("chat"), validator.check_params(params)
+    answer = params.structured_outputs
+    text, reply = write_turn(
+        tokenizer, validator.parsers, messages, offer, answer is not None, template_options
+    )
+    check_text(text)
+    if reply.is_constrained and (offer or reply.thinking is not Thinking.NONE):
+        params.structured_outputs = _whole_reply(validator, reply, answer)
+    if reply.has_special_tags(tokenizer):
+        params.skip_special_tokens = False
+    return Turn(as_prompt(tokenizer, text), params, reply)
+
+
+def split_replies(result: RequestOutput, reply: ReplyFormat) -> RequestOutput:
+    """A finished result, with each answer's `content`, `reasoning` and `tool_calls`."""
+    outputs = []
+    for output in result.outputs:
+        parts = parser_for(reply).feed(output.text, is_last=True)
+        fields = vars(parts) | {"reasoning": parts.reasoning or None}
+        outputs.append(dataclasses.replace(output, **fields))
+    return dataclasses.replace(result, outputs=outputs)
+
+
+def _whole_reply(
+    validator: Validator, reply: ReplyFormat, answer: StructuredOutputsParams | None
+) -> StructuredOutputsParams:
+    """One grammar for the reasoning, and then the calls or the answer."""
+    tools, is_forced = (reply.offer.callable, reply.offer.is_forced) if reply.offer else ([], False)
+    arguments = {tool.name: _arguments_rule(tool, is_forced) for tool in tools}
+    added_tokens = validator.require_tokenizer("chat").get_added_vocab()
+    lark = reply_grammar(reply, lark_of(answer) if answer else None, arguments, added_tokens)
+    validator.grammars.vocabulary()
+    try:
+        validator.grammars.compile(lark)
+    except ValueError:
+        for name, rule in arguments.items():  # to say whose schema it was
+            try:
+                validator.grammars.compile(f"start: {rule}")
+            except ValueError as error:
+                raise ValueError(f"Tool {name!r}: {error}") from None
+        raise
+    return StructuredOutputsParams(grammar=lark)
+
+
+def _arguments_rule(tool: Tool, is_forced: bool) -> str:
+    try:
+        return schema_rule(tool.schema if is_forced or tool.is_strict else {"type": "object"})
+    except ValueError as error:
+        raise ValueError(f"Tool {tool.name!r}: {error}") from None

@@ -1,0 +1,115 @@
+"""The mask of one answer: the tokens that its grammar, `allowed_token_ids` and `bad_words` leave.
+
+The next mask is made when a token is committed. So executing a step changes nothing here, a
+preempted answer keeps its place, and a grammar that fails harms only its own request.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from minipaged.sampling.grammar import ConstraintError, Grammar, explain
+from minipaged.sampling.params import SamplingParams
+
+
+class MaskRules:
+    """What all of a request's answers share."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        grammar: Grammar | None,
+        bad_words: list[list[int]],
+        end_token_ids: Collection[int],
+        vocab_size: int,
+    ) -> None:
+        self.grammar, self.vocab_size, self.min_tokens = grammar, vocab_size, params.min_tokens
+        self.end_token_ids = [token_id for token_id in end_token_ids if token_id < vocab_size]
+        # A bad word's last token is banned whenever the output ends with the ones before it.
+        self.banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *before, last in bad_words:
+            self.banned_after[tuple(before)].append(last)
+        always_banned = self.banned_after.pop((), [])
+        self.prefix_lengths = set(map(len, self.banned_after))
+
+        allowed = np.full(vocab_size, params.allowed_token_ids is None)
+        allowed[list(params.allowed_token_ids or ())] = True
+        allowed[always_banned] = False
+        allowed[[i for i, bias in (params.logit_bias or {}).items() if bias == -math.inf]] = False
+        self.allowed = _pack(allowed)
+
+
+class Constraint:
+    def __init__(self, rules: MaskRules) -> None:
+        self.rules = rules
+        self.is_satisfied = True  # the text so far is a whole answer, so it may end here
+        self._is_complete = False  # and the grammar allows no more of it
+        self._output: list[int] = []
+        self._matcher: Any = None  # copied at the first token, so a waiting answer holds none
+        self._text_matcher: Any = None
+        self._matched_text = ""
+        self._update(rules.grammar.first_bitmask if rules.grammar else None)
+
+    def mask(self) -> np.ndarray:
+        """[vocabulary], True for the tokens that may come next."""
+        return _unpack(self._packed_mask, self.rules.vocab_size)
+
+    def advance(self, token_id: int, is_last: bool) -> bool:
+        """Returns whether the answer is whole and ends here, with no end token."""
+        self._output.append(token_id)
+        if self.rules.grammar is None:
+            self._update(None)
+            return False
+        self._matcher = self._matcher or self.rules.grammar.matcher.deep_copy()
+        self._matcher.consume_token(token_id)
+        bitmask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise ConstraintError(f"The constraint failed: {explain(self._matcher)}")
+        self._update(bitmask)
+        # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
+        is_stuck = self.is_satisfied and not self._packed_mask.any()
+        return is_stuck or (is_last and self._is_complete)
+
+    def _update(self, bitmask: bytes | None) -> None:
+        rules, ends = self.rules, self.rules.end_token_ids
+        mask = _unpack(rules.allowed, rules.vocab_size)
+        for length in rules.prefix_lengths:
+            mask[rules.banned_after.get(tuple(self._output[-length:]), [])] = False
+        may_end = mask[ends] & (len(self._output) >= rules.min_tokens)
+
+        if rules.grammar and bitmask:
+            vocabulary = rules.grammar.vocabulary
+            by_grammar = _unpack(np.frombuffer(bitmask, np.uint8), vocabulary.vocab_size)
+            self.is_satisfied = bool(by_grammar[vocabulary.eos_token])
+            by_grammar[vocabulary.eos_token] = False
+            self._is_complete = self.is_satisfied and not by_grammar.any()
+            mask &= by_grammar[: rules.vocab_size]
+        if self.is_satisfied:  # until then, a stop token is ordinary text to the grammar
+            mask[ends] = may_end
+        self._packed_mask = _pack(mask)
+
+    def accepts(self, text: str) -> bool:
+        """Whether a stop string may cut the answer to this text. Calls go from short to long."""
+        if (grammar := self.rules.grammar) is None:
+            return True
+        if not text.startswith(self._matched_text):
+            return False
+        self._text_matcher = self._text_matcher or grammar.matcher.deep_copy()
+        new, self._matched_text = text[len(self._matched_text) :], text
+        self._text_matcher.consume_tokens(grammar.vocabulary.tokenize_str(new))
+        return not self._text_matcher.is_error() and self._text_matcher.is_accepting()
+
+    def release(self) -> None:
+        """A finished request may be kept for long, and a matcher can take megabytes."""
+        self._matcher = self._text_matcher = None
+
+
+def _pack(mask: np.ndarray) -> np.ndarray:
+    return np.packbits(mask, bitorder="little")
+
+
+def _unpack(bits: np.ndarray, count: int) -> np.ndarray:
+    return np.unpackbits(bits, count=count, bitorder="little").view(bool)

@@ -1,0 +1,87 @@
+"""The Lark grammar of a whole reply: any reasoning, and then tool calls or an answer."""
+
+import json
+from collections.abc import Mapping
+
+from minipaged.text.reply_format import END_THINK, THINK, ReplyFormat, Thinking
+from minipaged.text.tool_formats import PYTHON_TAG, ToolFormat
+from minipaged.text.tools import ToolOffer
+
+TERMINALS = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
+
+
+def reply_grammar(
+    reply: ReplyFormat,
+    answer: str | None,
+    arguments: Mapping[str, str],
+    added_tokens: Mapping[str, int],
+) -> str:
+    """`answer` is a grammar, or None for any text. `arguments` has a rule for each tool's name."""
+    tags = _Tags(added_tokens)
+    rules, bodies = list(TERMINALS), []
+    if answer is not None:
+        rules.append(f"answer: %lark {{\n{answer}\n}}")
+        bodies.append("answer")
+    if reply.offer and reply.tool_format:
+        rules += _call_rules(reply.offer, reply.tool_format, arguments, tags)
+        if reply.offer.is_forced:
+            bodies = ["calls"]
+        else:
+            bodies.append("calls" if answer is not None else "text_and_calls")
+
+    rules.append(f"body: {' | '.join(bodies)}")
+    if reply.thinking is Thinking.NONE:
+        return "\n".join(["start: body", *rules])
+    rules += [*tags.text_until("thought", END_THINK), r'after_thought: "\n\n" body']
+    if reply.thinking is Thinking.OPEN:
+        return "\n".join(["start: thought after_thought", *rules])
+    return "\n".join([f"start: {tags.exactly(THINK)} thought after_thought | body", *rules])
+
+
+def _call_rules(
+    offer: ToolOffer, form: ToolFormat, arguments: Mapping[str, str], tags: "_Tags"
+) -> list[str]:
+    """`calls` has nothing else. `text_and_calls` is free text, until it opens a call."""
+    rules = [f"call: {' | '.join(f'call_{i}' for i in range(len(offer.callable)))}"]
+    for i, tool in enumerate(offer.callable):
+        head = json.dumps(f'{{"name": "{tool.name}", "{form.arguments_key}": ', ensure_ascii=False)
+        rules += [f'call_{i}: {head} arguments_{i} "}}"', f"arguments_{i}: {arguments[tool.name]}"]
+    if not form.opening:  # so a reply that starts with a brace is a call
+        rules.append(f"calls: {tags.optional_token(PYTHON_TAG)} call")
+        return [*rules, r"text_and_calls: calls | /\s*([^{\s](?s:.*))?/"]
+
+    if not form.is_array:
+        inside = r'"\n" call "\n"'
+    elif offer.is_parallel:
+        inside = '"[" SPACE? call ("," SPACE? call)* SPACE? "]"'
+    else:
+        inside = '"[" SPACE? call SPACE? "]"'
+    opening, closing = tags.exactly(form.opening), tags.exactly(form.closing)
+    more = rf'("\n" {opening} rest)*' if offer.is_parallel and not form.is_array else ""
+    no_call = f'| "[]" {closing}' if form.is_array else ""  # how SmolLM2 declines
+    return [
+        *rules,
+        f"rest: {inside} {closing}",
+        f"calls: {opening} rest {more}",
+        *tags.text_until("lead", form.opening),
+        f"block: lead (rest {no_call})",
+        "text_and_calls: block* TEXT" if offer.is_parallel else "text_and_calls: TEXT | block",
+    ]
+
+
+class _Tags:
+    """llguidance treats a tag that has a token of its own as that token, and never as text."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self._added_tokens = added_tokens
+
+    def exactly(self, tag: str) -> str:
+        return f"<[{self._added_tokens[tag]}]>" if tag in self._added_tokens else f'"{tag}"'
+
+    def optional_token(self, tag: str) -> str:
+        return f"{self.exactly(tag)}?" if tag in self._added_tokens else ""
+
+    def text_until(self, name: str, tag: str) -> list[str]:
+        """Rules for any text and then the tag. The parser also heeds a tag that is spelled out."""
+        as_token = f" | TEXT {self.exactly(tag)}" if tag in self._added_tokens else ""
+        return [f"{name}: {name}_spelled{as_token}", f'{name}_spelled[lazy]: TEXT "{tag}"']

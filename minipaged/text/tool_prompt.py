@@ -1,0 +1,57 @@
+"""Tools for a chat template that ignores them, as SmolLM2's does.
+
+They become ordinary messages, which any template can write: the tools go in the system prompt, a
+call is the assistant's text, and its result is the user's.
+"""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from minipaged.text.tool_formats import ToolFormat
+from minipaged.text.tools import Tool
+
+INSTRUCTIONS = """\
+You can call functions to answer the user's question. These are the tools that you have:
+<tools>{tools}</tools>
+
+To make one or more calls, reply in exactly this format, with no other text:
+{example}"""
+
+RESULTS = """\
+{results}
+
+Use this to answer my question, in a plain sentence."""
+
+
+def with_tools_listed(
+    messages: list[dict[str, Any]], tools: list[Tool], tool_format: ToolFormat
+) -> list[dict[str, Any]]:
+    listing = INSTRUCTIONS.format(
+        tools=json.dumps([tool.definition for tool in tools], ensure_ascii=False),
+        example=tool_format.write([("function_name", {"argument_name": "value"})]),
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": listing}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+
+
+def with_history_as_text(
+    messages: list[dict[str, Any]], tool_format: ToolFormat
+) -> list[dict[str, Any]]:
+    rewritten = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:  # one turn for all of them, since many templates want roles to alternate
+            results = "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in run)
+            rewritten.append({"role": "user", "content": RESULTS.format(results=results)})
+        else:
+            rewritten += [_with_calls_as_text(message, tool_format) for message in run]
+    return rewritten
+
+
+def _with_calls_as_text(message: dict[str, Any], tool_format: ToolFormat) -> dict[str, Any]:
+    message = dict(message)
+    if calls := [call.get("function", call) for call in message.pop("tool_calls", ())]:
+        written = tool_format.write([(call["name"], call["arguments"]) for call in calls])
+        message["content"] = f"{message['content']}\n{written}".lstrip()
+    return message
