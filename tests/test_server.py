@@ -172,7 +172,7 @@ def test_tokenize_and_detokenize(server, llm):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD_CHATS = [
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    ({"functions": [{"name": "f"}]}, "functions"),
     ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
     ({"messages": IMAGE}, "image_url"),
     ({"messages": []}, "messages"),

@@ -53,7 +53,7 @@ def split_replies(result: RequestOutput, reply: ReplyFormat) -> RequestOutput:
     outputs = []
     for output in result.outputs:
         parts = parser_for(reply).feed(output.text, is_last=True)
-        fields = vars(parts) | {"reasoning": parts.reasoning or None}
+        fields: dict[str, Any] = vars(parts) | {"reasoning": parts.reasoning or None}
         outputs.append(dataclasses.replace(output, **fields))
     return dataclasses.replace(result, outputs=outputs)
 

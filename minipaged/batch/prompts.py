@@ -51,7 +51,7 @@ class PromptFile:
     def make_request(
         self, line: Line, validator: Validator, defaults: SamplingParams
     ) -> tuple[Request, Any, ReplyFormat | None]:
-        """The request, the user's id for it, and a chat's format. Raises ValueError if it is bad."""
+        """The request, the user's id for it, and a chat's format. A bad line raises ValueError."""
         if len(line.text) > LONGEST_LINE:
             raise ValueError(f"It is longer than {LONGEST_LINE:,} characters.")
         is_json = self.path.suffix.lower() in (".jsonl", ".ndjson", ".json")

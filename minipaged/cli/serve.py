@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,12 +59,17 @@ def serve(
         from minipaged.api.async_llm import AsyncLLM
         from minipaged.serve.app import make_app
         from minipaged.serve.intake import Intake
+        from minipaged.serve.protocol import Tokenize
 
         llm = AsyncLLM(model, max_num_queued_reqs=max_num_queued_reqs, **engine)
         try:
             intake = Intake(llm.validator, served_model_name or [model], template)
             if template:  # a broken one should stop the server, not every client
-                intake.tokenize(b'{"messages": [{"role": "user", "content": "Hi"}]}')
+                intake.tokenize(
+                    Tokenize.parse(b'{"messages": [{"role": "user", "content": "Hi"}]}')
+                )
+            with suppress(ValueError):  # if this fails, requests with a constraint are told why
+                llm.validator.grammars.vocabulary()  # now, since it would pause every stream
             app = make_app(llm, intake, api_key)
             server.serve_until_stopped(app, listener, shutdown_timeout, give_up=llm.close)
         finally:

@@ -12,8 +12,8 @@ from minipaged.sampling.constraint import MaskRules
 from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.sampling.structured import lark_of
-from minipaged.text.tool_formats import Parsers
 from minipaged.text.tokenizer import Tokenizer, encode
+from minipaged.text.tool_formats import Parsers
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
 

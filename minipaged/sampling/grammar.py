@@ -16,7 +16,7 @@ from minipaged.sampling.sampler import NoTokenAllowedError
 
 LARGE_GRAMMAR = 4000  # characters
 CACHED_SMALL, CACHED_LARGE = 64, 16
-TRIAL_SECONDS = 10
+TRIAL_SECONDS = 5
 
 # By default, where the grammar leaves one text, llguidance allows only that text's usual tokens.
 # That fails if they are special or banned, and takes seconds for each mask if the text is long.

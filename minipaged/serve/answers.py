@@ -3,14 +3,20 @@
 An unstreamed reply is built by the same code as a stream, as one delta. So the two cannot differ.
 """
 
+import dataclasses
+import json
 import time
 import uuid
+from functools import partial
 from typing import Any
 
 from minipaged.engine.choices import Request
 from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from minipaged.serve import protocol
+from minipaged.serve.errors import ApiError
 from minipaged.text.detokenizer import BROKEN, Detokenizer, decode, token_text
+from minipaged.text.reply_format import ReplyFormat
+from minipaged.text.reply_parser import parser_for
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -35,10 +41,11 @@ class Answer:
         choice: Json = {"index": self.index, "finish_reason": output.finish_reason}
         if self.asked.max_tokens == 0:  # only the echo was wanted
             text, token_ids, choice["finish_reason"] = "", [], "length"
+        self.has_ended = bool(output.finish_reason)
         choice |= self.content(result, text, token_ids, logprobs)
         if self.asked.return_token_ids:
             choice["token_ids"] = token_ids
-        self.has_begun, self.has_ended = True, bool(output.finish_reason)
+        self.has_begun = True
         return choice
 
     def content(
@@ -52,6 +59,19 @@ class Answer:
 
 
 class ChatAnswer(Answer):
+    def __init__(
+        self, index: int, request: Request, asked: protocol.Chat, reply: ReplyFormat
+    ) -> None:
+        super().__init__(index, request, asked)
+        self.parser = None if reply.is_plain else parser_for(reply)
+        self.shows_reasoning, self.num_calls = asked.include_reasoning, 0
+
+    def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
+        choice = super().delta(result, output)
+        if choice and self.num_calls and choice["finish_reason"] == "stop":
+            choice["finish_reason"] = "tool_calls"
+        return choice
+
     def content(
         self,
         result: RequestOutput,
@@ -59,7 +79,7 @@ class ChatAnswer(Answer):
         token_ids: list[int],
         logprobs: list[Logprobs] | None,
     ) -> Json:
-        message = {"content": text} if self.has_begun else {"role": "assistant", "content": text}
+        message = ({} if self.has_begun else {"role": "assistant"}) | self._message(text)
         content = {"delta" if self.asked.stream else "message": message, "logprobs": None}
         if logprobs is None:
             return content
@@ -68,6 +88,21 @@ class ChatAnswer(Answer):
             for token_id, row in zip(token_ids, logprobs, strict=True)
         ]
         return content | {"logprobs": {"content": entries}}
+
+    def _message(self, text: str) -> Json:
+        if self.parser is None:
+            return {"content": text}
+        parts = self.parser.feed(text, self.has_ended)
+        message: Json = {"content": parts.content}
+        if not self.asked.stream and (parts.tool_calls or parts.reasoning):
+            message["content"] = parts.content or None
+        if parts.reasoning and self.shows_reasoning:
+            message["reasoning"] = parts.reasoning
+        for call in parts.tool_calls:
+            index = {"index": self.num_calls} if self.asked.stream else {}
+            message.setdefault("tool_calls", []).append(index | dataclasses.asdict(call))
+            self.num_calls += 1
+        return message
 
     def _best(self, row: Logprobs) -> list[Logprob]:
         return _ranked(row)[: self.request.params.logprobs]
@@ -123,11 +158,20 @@ class CompletionAnswer(Answer):
 class Answers:
     """All the choices of one HTTP request."""
 
-    def __init__(self, asked: protocol.Generation, requests: list[Request], model: str) -> None:
-        self.asked = asked
+    def __init__(
+        self,
+        asked: protocol.Generation,
+        requests: list[Request],
+        model: str,
+        reply: ReplyFormat | None = None,
+    ) -> None:
+        """A chat has a `reply`."""
+        self.asked, self.requests, self.is_streamed = asked, requests, asked.stream
+        has_logprobs = requests[0].params.logprobs is not None
+        self.is_slow_to_format = has_logprobs or getattr(asked, "echo", False)
         self.results: dict[str, RequestOutput] = {}
-        is_chat, n = isinstance(asked, protocol.Chat), requests[0].params.n
-        kind = ChatAnswer if is_chat else CompletionAnswer
+        is_chat, n = reply is not None, requests[0].params.n
+        kind: Any = partial(ChatAnswer, reply=reply) if reply else CompletionAnswer
         self._answers = {
             request.request_id: [kind(number * n + i, request, asked) for i in range(n)]
             for number, request in enumerate(requests)
@@ -140,12 +184,14 @@ class Answers:
             "model": asked.model or model,
         }
 
-    def chunks(self, result: RequestOutput) -> list[Json]:
-        return [self._envelope | {"choices": [choice]} for choice in self._deltas(result)]
+    def events(self, result: RequestOutput) -> bytes:
+        return _events([self._envelope | {"choices": [choice]} for choice in self._deltas(result)])
 
-    def last_chunks(self) -> list[Json]:
-        wanted = self.asked.stream_options.include_usage
-        return [self._envelope | {"choices": [], "usage": self._usage()}] if wanted else []
+    def last_events(self, error: ApiError | None) -> bytes:
+        chunks = [error.body()] if error else []
+        if self.asked.stream_options.include_usage and not error:
+            chunks = [self._envelope | {"choices": [], "usage": self._usage()}]
+        return _events(chunks) + b"data: [DONE]\n\n"
 
     def whole(self) -> Json:
         choices = [
@@ -168,6 +214,10 @@ class Answers:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
         }
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
 
 
 def _ranked(row: Logprobs) -> list[Logprob]:

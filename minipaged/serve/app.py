@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,13 +13,14 @@ from minipaged.api.admission import QueueFullError
 from minipaged.api.async_llm import AsyncLLM
 from minipaged.api.shared_engine import EngineStoppedError
 from minipaged.sampling.sampler import NoTokenAllowedError
-from minipaged.serve.answers import Answers
+from minipaged.serve import protocol
 from minipaged.serve.errors import ApiError
 from minipaged.serve.guards import BodyReader, RequireKey
 from minipaged.serve.intake import Intake
 from minipaged.serve.live import PoolView, live_page
 from minipaged.serve.metrics import Metrics
 from minipaged.serve.reply import Reply
+from minipaged.serve.responses_input import NOTHING_IS_STORED, ResponseRequest
 
 
 def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastAPI:
@@ -29,21 +29,26 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
     page, pool_view, started = live_page(), PoolView(llm.shared.engine.scheduler), int(time.time())
     read_body = BodyReader().read
 
-    async def answer(request: Request, read: Callable[[bytes], Any]) -> Response:
-        asked, requests = await read_body(request, read)
-        return Reply(llm, requests, Answers(asked, requests, intake.names[0]))
-
     def describe_model(name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": started, "owned_by": "minipaged"}
         return card | {"max_model_len": llm.validator.max_model_len}
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(request, intake.completion)
+        return Reply(llm, await read_body(request, protocol.Completion, intake.completion))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await answer(request, intake.chat)
+        return Reply(llm, await read_body(request, protocol.Chat, intake.chat))
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return Reply(llm, await read_body(request, ResponseRequest, intake.response))
+
+    @app.api_route("/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"])
+    @app.api_route("/v1/conversations{_:path}", methods=["GET", "POST", "DELETE"])
+    async def stored() -> Response:
+        raise ApiError(400, f"Stored conversations are not supported: {NOTHING_IS_STORED}")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -56,11 +61,11 @@ def make_app(llm: AsyncLLM, intake: Intake, api_key: str | None = None) -> FastA
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return JSONResponse(await read_body(request, intake.tokenize))
+        return JSONResponse(await read_body(request, protocol.Tokenize, intake.tokenize))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return JSONResponse(await read_body(request, intake.detokenize))
+        return JSONResponse(await read_body(request, protocol.Detokenize, intake.detokenize))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

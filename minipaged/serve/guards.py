@@ -13,8 +13,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from minipaged.api.admission import QueueFullError
 from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
+from minipaged.serve.protocol import Body
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 OPEN_PATHS = ("/", "/health")  # neither tells anything about the model or its users
 
 
@@ -34,18 +36,24 @@ class RequireKey:
 
 
 class BodyReader:
-    """Parses off the event loop. Large bodies have their own thread, and delay no small one."""
+    """Works off the event loop. Large bodies and grammars have threads of their own, so that they
+    delay no ordinary request.
+    """
 
     def __init__(self) -> None:
         self._executors = {is_large: ThreadPoolExecutor(1) for is_large in (False, True)}
+        self._compilers = {is_large: ThreadPoolExecutor(4) for is_large in (False, True)}
         self._unread_bytes = 0
 
-    async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+    async def read(self, request: Request, kind: type[B], handle: Callable[[B], T]) -> T:
         body = bytearray()
         try:
             await self._receive(request, body)
-            executor = self._executors[len(body) > limits.LARGE_BODY]
-            return await asyncio.wrap_future(executor.submit(lambda: parse(bytes(body))))
+            is_large = len(body) > limits.LARGE_BODY
+            executor = self._executors[is_large]
+            asked = await asyncio.wrap_future(executor.submit(kind.parse, bytes(body)))
+            executor = self._compilers[is_large] if asked.needs_compiling() else executor
+            return await asyncio.wrap_future(executor.submit(handle, asked))
         except ValueError as error:  # the client's fault here, and ours once a request runs
             raise ApiError(400, str(error)) from None
         finally:

@@ -6,14 +6,20 @@ import uuid
 from typing import Any
 
 from minipaged import checks
+from minipaged.api.chat import prepare_turn
 from minipaged.engine.choices import Request
 from minipaged.engine.validator import Prompt, Validator
 from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.structured import with_response_format
 from minipaged.serve import limits, protocol
+from minipaged.serve.answers import Answers
 from minipaged.serve.errors import ApiError
-from minipaged.text.chat import chat_prompt
+from minipaged.serve.responses_input import ResponseRequest
+from minipaged.serve.responses_output import ResponseAnswer
 from minipaged.text.detokenizer import decode
+from minipaged.text.reply_format import ReplyFormat, write_turn
 from minipaged.text.tokenizer import encode
+from minipaged.text.tools import ToolOffer, read_offer
 
 
 class Intake:
@@ -27,9 +33,8 @@ class Intake:
         parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
         self._not_for_clients = {*parameters, "messages", "tokenizer", "self"}
 
-    def completion(self, body: bytes) -> tuple[protocol.Completion, list[Request]]:
-        asked = protocol.Completion.parse(body)
-        if asked.best_of not in (None, asked.n):
+    def completion(self, asked: protocol.Completion) -> Answers:
+        if asked.best_of not in (None, 1, asked.n):
             raise ApiError(400, "best_of is supported only when it equals n.", "best_of")
         only_echo = asked.echo and asked.max_tokens == 0  # one token is drawn, and not shown
         params = self._params(
@@ -38,10 +43,17 @@ class Intake:
             logprobs=asked.logprobs,
             prompt_logprobs=asked.logprobs if asked.echo else None,
         )
-        return asked, self._requests(self._prompts(asked.prompt), params, asked.echo)
+        requests = self._requests(self._prompts(asked.prompt), params, asked.echo)
+        return Answers(asked, requests, self.names[0])
 
-    def chat(self, body: bytes) -> tuple[protocol.Chat, list[Request]]:
-        asked = protocol.Chat.parse(body)
+    def chat(self, asked: protocol.Chat) -> Answers:
+        request, reply = self._chat_request(asked)
+        return Answers(asked, [request], self.names[0], reply)
+
+    def response(self, asked: ResponseRequest) -> ResponseAnswer:
+        return ResponseAnswer(asked, *self._chat_request(asked.as_chat()), self.names[0])
+
+    def _chat_request(self, asked: protocol.Chat) -> tuple[Request, ReplyFormat]:
         if asked.top_logprobs and not asked.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if asked.max_completion_tokens is not None:
@@ -53,23 +65,34 @@ class Intake:
                 limit = min(limit, limits.LOGPROBS // (asked.n or 1) // (1 + asked.top_logprobs))
         logprobs = asked.top_logprobs if asked.logprobs else None
         params = self._params(asked, max_tokens=limit, logprobs=logprobs)
-        return asked, self._requests([self._chat_prompt(asked)], params)
+        messages, offer, options = self._conversation(asked)
+        turn = prepare_turn(
+            self.validator,
+            messages,
+            params,
+            offer,
+            options,
+            check_text=lambda text: self._require_short(len(text), "messages"),
+        )
+        return self._requests([turn.prompt], turn.params)[0], turn.reply
 
-    def tokenize(self, body: bytes) -> dict[str, Any]:
-        asked = protocol.Tokenize.parse(body)
+    def tokenize(self, asked: protocol.Tokenize) -> dict[str, Any]:
         self.require_model(asked.model)
         if (asked.prompt is None) == (not asked.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
         if asked.prompt is None:
-            tokens = self._chat_prompt(asked)["prompt_token_ids"]
+            messages, offer, options = self._conversation(asked)
+            parsers = self.validator.parsers
+            text, _ = write_turn(self.tokenizer, parsers, messages, offer, False, options)
+            self._require_short(len(text), "messages")
+            tokens = encode(self.tokenizer, text, add_special_tokens=False)
         else:
             self._require_short(len(asked.prompt), "prompt")
             tokens = encode(self.tokenizer, asked.prompt, asked.add_special_tokens)
         context = self.validator.max_model_len
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
-    def detokenize(self, body: bytes) -> dict[str, Any]:
-        asked = protocol.Detokenize.parse(body)
+    def detokenize(self, asked: protocol.Detokenize) -> dict[str, Any]:
         self.require_model(asked.model)
         most = limits.CHARACTERS_PER_TOKEN * self.validator.max_model_len
         checks.integer("The number of tokens", len(asked.tokens), 0, most)
@@ -83,7 +106,7 @@ class Intake:
 
     def _params(self, asked: protocol.Generation, **more: Any) -> SamplingParams:
         self.require_model(asked.model)
-        fields = asked.model_dump(include=set(protocol.Sampling.model_fields)) | more
+        fields = {name: getattr(asked, name) for name in protocol.Sampling.model_fields} | more
         given = {name: value for name, value in fields.items() if value is not None}
         if not all(key.isdecimal() and len(key) < 20 for key in asked.logit_bias):
             raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias")
@@ -91,6 +114,9 @@ class Intake:
         if asked.top_p == 0:  # OpenAI reads it as the best token alone
             given |= {"top_p": 1.0, "top_k": 1}
         given["stop"] = [stop for stop in asked.stop or () if stop]
+        given["structured_outputs"] = with_response_format(
+            asked.response_format, asked.structured_outputs
+        )
         return dataclasses.replace(self.validator.default_params, **given)
 
     def _prompts(self, prompt: Any) -> list[Prompt]:
@@ -104,7 +130,10 @@ class Intake:
                 checks.reject("prompt", "a string, token ids, or a list of either", one)
         return [one if isinstance(one, str) else {"prompt_token_ids": one} for one in each]
 
-    def _chat_prompt(self, asked: protocol.Conversation) -> dict[str, Any]:
+    def _conversation(
+        self, asked: protocol.Conversation
+    ) -> tuple[list[dict[str, Any]], ToolOffer | None, dict[str, Any]]:
+        """The messages, the tools, and the options of the chat template."""
         if not self.can_chat:
             raise ValueError("This model has no chat template. Use /v1/completions.")
         for name in self._not_for_clients & asked.chat_template_kwargs.keys():
@@ -112,15 +141,14 @@ class Intake:
         messages = [message.model_dump(exclude_none=True) for message in asked.messages]
         for message in messages:
             message["role"] = message["role"].replace("developer", "system")  # OpenAI's new name
-        return chat_prompt(
-            self.tokenizer,
-            messages,
-            lambda text: self._require_short(len(text), "messages"),
-            chat_template=self.chat_template,
-            add_generation_prompt=asked.add_generation_prompt and not asked.continue_final_message,
-            continue_final_message=asked.continue_final_message,
-            **asked.chat_template_kwargs,
-        )
+        options = {
+            "chat_template": self.chat_template,
+            "add_generation_prompt": asked.add_generation_prompt
+            and not asked.continue_final_message,
+            "continue_final_message": asked.continue_final_message,
+        }
+        offer = read_offer(asked.tools, asked.tool_choice, asked.parallel_tool_calls)
+        return messages, offer, options | asked.chat_template_kwargs
 
     def _require_short(self, characters: int, param: str) -> None:
         context = self.validator.max_model_len

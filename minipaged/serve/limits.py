@@ -12,5 +12,7 @@ CHARACTERS_PER_TOKEN = 32  # a text with more than this for each token of contex
 STOP_STRINGS = 64
 STOP_LENGTH = 1024
 LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+BAD_WORDS = 256
+BAD_WORD_LENGTH = 128
 TOP_LOGPROBS = 20
 LOGPROBS = 1_000_000  # in one reply; also the most tokens echoed

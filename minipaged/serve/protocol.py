@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
 
-# Fields that label a request, or that matter only beside others which are refused.
+# Fields that label a request, or that matter only beside others which a route lacks.
 IGNORED_FIELDS = {
     "user",
     "metadata",
@@ -18,14 +18,14 @@ IGNORED_FIELDS = {
     "parallel_tool_calls",
     "include_obfuscation",
     "service_tier",
+    "parsed",  # the official client adds it to a message
 }
-# Features that we lack, and the values that leave each switched off.
+# Features that a route lacks, and the values that leave each switched off.
 NO_OP_VALUES: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
-    "tool_calls": [[]],
     "annotations": [[]],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
@@ -44,7 +44,12 @@ NO_OP_VALUES: dict[str, list[Any]] = {
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+BadWord = Annotated[str, Field(max_length=limits.BAD_WORD_LENGTH)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+
+
+def _is_no_op(name: str, value: Any) -> bool:
+    return name in IGNORED_FIELDS or value in NO_OP_VALUES.get(name, ())
 
 
 class Body(BaseModel):
@@ -58,9 +63,7 @@ class Body(BaseModel):
         return {
             name: [value] if name == "stop" and isinstance(value, str) else value
             for name, value in fields.items()
-            if value is not None
-            and name not in IGNORED_FIELDS
-            and value not in NO_OP_VALUES.get(name, ())
+            if value is not None and (name in cls.model_fields or not _is_no_op(name, value))
         }
 
     @classmethod
@@ -69,6 +72,10 @@ class Body(BaseModel):
             fields = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        return cls.from_fields(fields)
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -79,11 +86,25 @@ class Body(BaseModel):
         problem = first["msg"].removeprefix("Value error, ")
         raise ApiError(400, f"{name or 'The body'}: {problem}.", name or None)
 
+    def needs_compiling(self) -> bool:
+        """Whether it may hold a grammar."""
+        return False
+
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = ""
     name: str | None = None
+    tool_calls: Any = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="after")
+    def _require_call_id(self) -> Self:
+        if self.role == "tool" and self.tool_call_id is None:
+            raise ValueError('the role "tool" needs a tool_call_id')
+        return self
 
 
 class Conversation(Body):
@@ -91,6 +112,9 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
 
 
 class StreamOptions(Body):
@@ -115,6 +139,12 @@ class Sampling(Body):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: list[BadWord] | None = Field(None, max_length=limits.BAD_WORDS)
+
+    def needs_compiling(self) -> bool:
+        return self.structured_outputs is not None
 
 
 class Generation(Sampling):
@@ -124,6 +154,10 @@ class Generation(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    response_format: Any = None
+
+    def needs_compiling(self) -> bool:
+        return super().needs_compiling() or self.response_format not in (None, {"type": "text"})
 
 
 class Completion(Generation):
@@ -137,6 +171,10 @@ class Chat(Generation, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    include_reasoning: bool = True
+
+    def needs_compiling(self) -> bool:
+        return super().needs_compiling() or bool(self.tools)
 
 
 class Tokenize(Conversation):

@@ -1,7 +1,6 @@
 """Sending a reply, and aborting its requests if the client disconnects."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,10 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from minipaged.api.async_llm import AsyncLLM
 from minipaged.api.subscription import AsyncSubscription
-from minipaged.engine.choices import Request
-from minipaged.outputs import RequestOutput
-from minipaged.serve.answers import Answers, Json
+from minipaged.serve.answers import Answers
 from minipaged.serve.errors import ApiError
+from minipaged.serve.responses_output import ResponseAnswer
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -26,13 +24,13 @@ STREAM_HEADERS = [
 class Reply(Response):
     """Admission comes before the first byte, so a refusal is a status and never half a stream."""
 
-    def __init__(self, llm: AsyncLLM, requests: list[Request], answers: Answers) -> None:
+    def __init__(self, llm: AsyncLLM, answers: Answers | ResponseAnswer) -> None:
         super().__init__()
-        self.llm, self.requests, self.answers = llm, requests, answers
+        self.llm, self.answers = llm, answers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.llm.subscribe(self.requests) as outputs:
-            is_streamed = self.answers.asked.stream
+        with self.llm.subscribe(self.answers.requests) as outputs:
+            is_streamed = self.answers.is_streamed
             answering = asyncio.create_task(
                 self._stream(outputs, send) if is_streamed else self._whole(outputs)
             )
@@ -56,29 +54,19 @@ class Reply(Response):
             async for result in outputs:
                 is_first = result.request_id not in self.answers.results  # and may hold an echo
                 self.answers.results[result.request_id] = result
-                events = partial(self._events_for, result)
+                events = partial(self.answers.events, result)
                 if body := await self._format(events, is_large=is_first):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-            ending = self.answers.last_chunks()
-        except (
-            Exception
-        ) as error:  # the status has been sent, so the error is the stream's last event
-            ending = [ApiError.from_exception(error).body()]
-        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+            ending = self.answers.last_events(None)
+        except Exception as error:  # the status has been sent, so this is the last event
+            ending = self.answers.last_events(ApiError.from_exception(error))
+        await send({"type": "http.response.body", "body": ending})
         return None
-
-    def _events_for(self, result: RequestOutput) -> bytes:
-        return _events(self.answers.chunks(result))
 
     async def _format(self, make: Callable[[], Any], is_large: bool) -> Any:
         """Logprobs and echoes are formatted on a thread, so that they block no other stream."""
-        is_echoed = getattr(self.answers.asked, "echo", False)
-        is_slow = is_large and (is_echoed or self.requests[0].params.logprobs is not None)
+        is_slow = is_large and self.answers.is_slow_to_format
         return await asyncio.to_thread(make) if is_slow else make()
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -38,7 +38,8 @@ class ToolFormat(NamedTuple):
     def read(self, written: str) -> tuple[list[FunctionCall] | None, str]:
         """The calls, or None if any is broken. With no closing tag, also the text after them."""
         rest = written.removeprefix(self.opening).removesuffix(self.closing)
-        rest, calls, has_json = rest.lstrip().removeprefix(PYTHON_TAG).lstrip(), [], False
+        rest, has_json = rest.lstrip().removeprefix(PYTHON_TAG).lstrip(), False
+        calls: list[FunctionCall] = []
         try:
             while rest.startswith(("{", "[")):
                 value, end = json.JSONDecoder(strict=False).raw_decode(rest)
