@@ -1,6 +1,7 @@
 """`minipaged generate --input --output`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from minipaged.batch import prompts as prompt_files
 from minipaged.batch.prompts import PromptFile
 from minipaged.batch.results import ResultFile
 from minipaged.cli import app
+from replies import tools
 from servers import wait_until
 
 TEXT = "Paging is\n\n  \n君達は\u2028!\nlast, with no newline"
@@ -60,6 +62,25 @@ def test_another_encoding_gets_a_message_and_a_flag(run, tmp_path):
     assert records[1]["prompt_tokens"] == 10
     with pytest.raises(ValueError, match="no text encoding"):
         run("fine", "--encoding", "klingon")
+
+
+def test_lines_may_have_constraints_and_tools(run):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": ["君"]}}}
+    lines = [
+        {"prompt": "Hi", "structured_outputs": {"choice": ["yes"]}},
+        chat | {"response_format": schema},
+        chat | {"tools": tools(), "tool_choice": "roll"},
+        {"prompt": "Hi", "tools": tools()},
+        {"prompt": "Hi", "structured_outputs": {"json": {"not": {}}}},
+    ]
+    result = run("\n".join(map(json.dumps, lines)), name="in.jsonl")
+    choice, record, called = result.records
+    assert (choice["text"], json.loads(record["text"])) == ("yes", ["君"])
+    (call,) = called["tool_calls"]
+    assert call["function"]["name"] == "roll" and "tool_calls" not in record
+    assert json.loads(call["function"]["arguments"])["sides"] in (6, 20)
+    assert re.search(r'line 4: tools need messages.*\n.*line 5: .*"not"', result.stderr)
 
 
 def test_bad_lines_are_reported_by_number_and_can_be_mended(run, monkeypatch):

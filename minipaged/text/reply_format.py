@@ -71,7 +71,8 @@ def write_turn(
         return prompt, reply
 
     thinking = _thinking_after(prompt, prefill)
-    if thinking is Thinking.OPTIONAL and reply.is_constrained and not parsers.reasoning:
+    allows_free_text = not (has_constrained_answer or (offer and offer.is_forced))
+    if thinking is Thinking.OPTIONAL and not allows_free_text and not parsers.reasoning:
         # A model that never learned to think would only wander off, if its grammar let it.
         template = str(options.get("chat_template") or tokenizer.chat_template)
         if THINK not in template and THINK not in tokenizer.get_added_vocab():

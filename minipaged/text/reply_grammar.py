@@ -1,6 +1,7 @@
 """The Lark grammar of a whole reply: any reasoning, and then tool calls or an answer."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from minipaged.text.reply_format import END_THINK, THINK, ReplyFormat, Thinking
@@ -48,7 +49,8 @@ def _call_rules(
         rules += [f'call_{i}: {head} arguments_{i} "}}"', f"arguments_{i}: {arguments[tool.name]}"]
     if not form.opening:  # so a reply that starts with a brace is a call
         rules.append(f"calls: {tags.optional_token(PYTHON_TAG)} call")
-        return [*rules, r"text_and_calls: calls | /\s*([^{\s](?s:.*))?/"]
+        starts = "|".join(map(re.escape, ["{", PYTHON_TAG, THINK]))  # the parser heeds these
+        return [*rules, "text_and_calls: calls | FREE", rf"FREE: TEXT & ~/\s*({starts})(?s:.*)/"]
 
     if not form.is_array:
         inside = r'"\n" call "\n"'

@@ -68,6 +68,7 @@ def _read_tool(where: str, tool: Any) -> Tool:
 
         with checks.explain_failure(f"{where} needs type hints and a docstring with Args"):
             tool = get_json_schema(tool)
+        tool["function"]["parameters"]["additionalProperties"] = False  # it would raise on others
     if isinstance(tool, Mapping):
         checks.one_of(f"{where}.type", tool.get("type"), ["function"])
     if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
