@@ -33,9 +33,10 @@ def _template(call, generation=""):
 
 _NAME, _ARGUMENTS = '"name": "{{ c.function.name }}"', "{{ c.function.arguments | tojson }}"
 _HERMES = f'<tool_call>\n{{{_NAME}, "arguments": {_ARGUMENTS} }}\n</tool_call>'
+_ONE_CALL = "{{ '' if loop.first else raise_exception('one call at a time') }}"
 TEMPLATES = {
     "hermes": _template(_HERMES),
-    "llama3_json": _template(f'{{{_NAME}, "parameters": {_ARGUMENTS} }}'),
+    "llama3_json": _template(_ONE_CALL + f'{{{_NAME}, "parameters": {_ARGUMENTS} }}'),
     "smollm2": byte_tokenizer().chat_template,  # it ignores tools
     "xml": _template("<call={{ c.function.name }}>" + _ARGUMENTS + "</call>"),
     "may think": _template(_HERMES) + "{# <think> #}",

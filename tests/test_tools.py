@@ -238,9 +238,11 @@ def test_tools_calls_and_results_reach_the_prompt(llm, template):
         assert ("maxLength" in prompt) == bool(offered)
 
 
-def test_a_template_that_drops_the_tools_with_the_system_message_is_refused(llm):
+def test_with_no_system_prompt_the_tools_go_in_the_first_message_or_are_refused(llm):
+    options = {"tools": tools(), "chat_template": "{{ messages[-1].content }}"}
+    assert re.search("weather.*Hi$", llm.chat(QUESTION, greedy(1), **options)[0].prompt, re.S)
     with pytest.raises(ValueError, match="left the tool 'weather' out"):
-        llm.chat(QUESTION, tools=tools(), chat_template="{{ messages[-1].content }}")
+        llm.chat(QUESTION * 2, **options)
 
 
 def test_a_python_function_is_a_tool(llm):

@@ -102,12 +102,16 @@ def _write_with_tools(
         declared = None
     is_native = support.lists_tools and bool(known_format or declared)
 
-    if not support.writes_history or (offer and not is_native):
+    has_parallel_calls = any(len(message.get("tool_calls", ())) > 1 for message in conversation)
+    is_refused = has_parallel_calls and not tool_format.opening  # by Llama 3's template
+    if is_refused or not support.writes_history or (offer and not is_native):
         conversation = with_history_as_text(conversation, tool_format)
     if offer is None:
         return render(tokenizer, conversation, **options), reply
     if not is_native:
-        conversation = with_tools_listed(conversation, offer.tools, tool_format)
+        conversation = with_tools_listed(
+            conversation, offer.tools, tool_format, support.writes_system
+        )
     definitions = [tool.definition for tool in offer.tools] if is_native else None
     prompt = render(tokenizer, conversation, **{**options, "tools": definitions})
     for tool in (tool for tool in offer.tools if tool.name not in prompt):

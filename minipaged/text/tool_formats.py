@@ -79,6 +79,7 @@ _TOOL = {
 _CALL = {"name": "called_probe", "arguments": {"probe": 7}}
 _CALL_ID = "a1b2c3d4e"  # some templates insist on nine characters
 _QUESTION = [{"role": "user", "content": "Hi"}]
+_SYSTEM = {"role": "system", "content": "system probe"}
 _HISTORY = [
     *_QUESTION,
     {
@@ -92,6 +93,7 @@ _HISTORY = [
 
 class TemplateSupport(NamedTuple):
     lists_tools: bool
+    writes_system: bool
     writes_history: bool  # earlier calls, and their results
     format: ToolFormat | None
 
@@ -100,9 +102,10 @@ def probe_template(render: Callable[..., str], with_tools: bool) -> TemplateSupp
     """Render a small conversation, and see what comes out. `render` takes messages and `tools`."""
     options = {"tools": [{"type": "function", "function": _TOOL}]} if with_tools else {}
     text = ""
-    for messages in (_QUESTION, _HISTORY):
+    for messages in (_QUESTION, [_SYSTEM, *_QUESTION], _HISTORY):
         with suppress(ValueError):  # a template may refuse a role that it does not know
             text += render(messages, **options)
     shown = (each for each in FORMATS.values() if re.search(each.signature, text))
     writes_history = "called_probe" in text and "probe result" in text
-    return TemplateSupport("listed_probe" in text, writes_history, next(shown, None))
+    lists_tools, writes_system = "listed_probe" in text, "system probe" in text
+    return TemplateSupport(lists_tools, writes_system, writes_history, next(shown, None))

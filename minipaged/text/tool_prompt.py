@@ -25,15 +25,19 @@ Use this to answer my question, in a plain sentence."""
 
 
 def with_tools_listed(
-    messages: list[dict[str, Any]], tools: list[Tool], tool_format: ToolFormat
+    messages: list[dict[str, Any]], tools: list[Tool], tool_format: ToolFormat, writes_system: bool
 ) -> list[dict[str, Any]]:
+    """In the first message, for a template that has no system prompt."""
     listing = INSTRUCTIONS.format(
         tools=json.dumps([tool.definition for tool in tools], ensure_ascii=False),
         example=tool_format.write([("function_name", {"argument_name": "value"})]),
     )
-    if messages[0]["role"] != "system":
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{listing}"}, *rest]
+    if writes_system:
         return [{"role": "system", "content": listing}, *messages]
-    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+    return [first | {"content": f"{listing}\n\n{first['content']}"}, *rest]
 
 
 def with_history_as_text(
