@@ -1,6 +1,5 @@
 """The parts of a step: execute changes nothing, and commit takes one or more tokens."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -79,7 +78,7 @@ def test_the_sampler_needs_only_plain_rows(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "log_softmax", lambda x, dim: shapes.append(x.shape) or log_softmax(x, dim)
     )
-    rows = [row(), row(0, banned=[3]), row(mask=np.arange(4) < 2), row(mask=np.zeros(4, bool))]
+    rows = [row(), row(0, banned=[3]), row(bitmask=bytes([0b0011])), row(bitmask=bytes([0]))]
     backend = ReferenceBackend(torch.device("cpu"), torch.float32)
     *drawn, failed = sample(rows, torch.arange(4.0).repeat(4, 1), backend)
     assert [each.token_id for each in drawn] == [3, 2, 1] and "ruled out" in str(failed.error)

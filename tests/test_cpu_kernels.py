@@ -128,6 +128,16 @@ def test_the_repetition_penalty(ops):
     assert logits.tolist() == [[2, -8, 8], [1, 2, 3], [-6, 0, 12]] * 3
 
 
+@pytest.mark.parametrize(("rows", "size"), [([2], 3), ([0, 11], 64), (range(1, 12), 263)])
+def test_token_bitmasks(ops, rows, size):
+    logits, allowed = torch.randn(12, size), torch.ones(12, size, dtype=torch.bool)
+    allowed[list(rows)] = torch.rand(len(rows), size) < 0.5
+    expected = logits.masked_fill(~allowed, -math.inf)
+    bitmasks = np.packbits(allowed[list(rows)].numpy(), axis=1, bitorder="little")
+    ops.apply_token_bitmasks(logits, ops.array(np.array(rows, np.int64)), ops.array(bitmasks))
+    assert torch.equal(logits, expected)
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_sampling_from_broken_logits(ops, temperature):
     inf, nan = math.inf, math.nan

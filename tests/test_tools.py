@@ -119,7 +119,8 @@ def test_any_jumble_of_tags_reads_the_same_in_pieces(form):
         text = "".join(rng.choices(words, k=rng.randint(1, 7)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
         pieces = [text[i:j] for i, j in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert read(pieces, reply) == (whole := read([text], reply)), pieces
+        whole = read([text], reply)
+        assert read(pieces, reply) == whole, pieces
         with_calls += bool(whole[2])
     assert with_calls > 20
 

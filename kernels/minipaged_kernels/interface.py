@@ -126,5 +126,11 @@ class Backend(Protocol):
         `token_ids` has `counts[row]` distinct ids for each row, end to end. Both are int32.
         """
 
+    def apply_token_bitmasks(self, logits: Tensor, rows: Array, bitmasks: Array) -> None:
+        """In each of the int64 `rows`, set the logit of every token whose bit is 0 to -inf.
+
+        `bitmasks` is uint8 [len(rows), bytes]. Token t has bit t % 8 of byte t // 8.
+        """
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         """One token for each row of float32 logits; -1 for a row with NaN, or with only -inf."""

@@ -144,6 +144,11 @@ class ReferenceBackend:
         seen, penalty = logits[rows, token_ids], penalties[rows]
         logits[rows, token_ids] = torch.where(seen < 0, seen * penalty, seen / penalty)
 
+    def apply_token_bitmasks(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        bits = (bitmasks[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill_(bits == 0, -torch.inf)
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         best, tokens = logits.max(-1)
         if any(draw.temperature for draw in draws):

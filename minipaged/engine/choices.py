@@ -79,7 +79,7 @@ class Choice(Branch):
             return PromptRow(token_ids[position + 1], params.prompt_logprobs or 0)
         row = SamplingRow(params, token_ids, self.counts, position + 1, request.seed, self.index)
         if self.constraint:
-            row.mask = self.constraint.mask()
+            row.bitmask = self.constraint.bitmask()
         elif num_generated < params.min_tokens:
             row.banned = request.end_token_ids
         return row

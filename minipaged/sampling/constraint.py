@@ -2,6 +2,8 @@
 
 The next mask is made when a token is committed. So executing a step changes nothing here, a
 preempted answer keeps its place, and a grammar that fails harms only its own request.
+
+A set of tokens is a Python integer with one bit for each token, so `&` intersects two sets.
 """
 
 import math
@@ -27,7 +29,7 @@ class MaskRules:
         vocab_size: int,
     ) -> None:
         self.grammar, self.vocab_size, self.min_tokens = grammar, vocab_size, params.min_tokens
-        self.end_token_ids = [token_id for token_id in end_token_ids if token_id < vocab_size]
+        self.ends = _bits_of([token_id for token_id in end_token_ids if token_id < vocab_size])
         # A bad word's last token is banned whenever the output ends with the ones before it.
         self.banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *before, last in bad_words:
@@ -35,11 +37,10 @@ class MaskRules:
         always_banned = self.banned_after.pop((), [])
         self.prefix_lengths = set(map(len, self.banned_after))
 
-        allowed = np.full(vocab_size, params.allowed_token_ids is None)
-        allowed[list(params.allowed_token_ids or ())] = True
-        allowed[always_banned] = False
-        allowed[[i for i, bias in (params.logit_bias or {}).items() if bias == -math.inf]] = False
-        self.allowed = _pack(allowed)
+        always_banned += [i for i, bias in (params.logit_bias or {}).items() if bias == -math.inf]
+        listed = params.allowed_token_ids
+        self.allowed = _bits_of(listed) if listed else (1 << vocab_size) - 1
+        self.allowed &= ~_bits_of(always_banned)
 
 
 class Constraint:
@@ -53,9 +54,9 @@ class Constraint:
         self._matched_text = ""
         self._update(rules.grammar.first_bitmask if rules.grammar else None)
 
-    def mask(self) -> np.ndarray:
-        """[vocabulary], True for the tokens that may come next."""
-        return _unpack(self._packed_mask, self.rules.vocab_size)
+    def bitmask(self) -> bytes:
+        """The tokens that may come next."""
+        return self._allowed.to_bytes(math.ceil(self.rules.vocab_size / 8), "little")
 
     def advance(self, token_id: int, is_last: bool) -> bool:
         """Returns whether the answer is whole and ends here, with no end token."""
@@ -70,26 +71,25 @@ class Constraint:
             raise ConstraintError(f"The constraint failed: {explain(self._matcher)}")
         self._update(bitmask)
         # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
-        is_stuck = self.is_satisfied and not self._packed_mask.any()
+        is_stuck = self.is_satisfied and not self._allowed
         return is_stuck or (is_last and self._is_complete)
 
-    def _update(self, bitmask: bytes | None) -> None:
-        rules, ends = self.rules, self.rules.end_token_ids
-        mask = _unpack(rules.allowed, rules.vocab_size)
+    def _update(self, grammar_bitmask: bytes | None) -> None:
+        rules, allowed = self.rules, self.rules.allowed
         for length in rules.prefix_lengths:
-            mask[rules.banned_after.get(tuple(self._output[-length:]), [])] = False
-        may_end = mask[ends] & (len(self._output) >= rules.min_tokens)
+            if banned := rules.banned_after.get(tuple(self._output[-length:])):
+                allowed &= ~_bits_of(banned)
+        may_end = allowed & rules.ends if len(self._output) >= rules.min_tokens else 0
 
-        if rules.grammar and bitmask:
-            vocabulary = rules.grammar.vocabulary
-            by_grammar = _unpack(np.frombuffer(bitmask, np.uint8), vocabulary.vocab_size)
-            self.is_satisfied = bool(by_grammar[vocabulary.eos_token])
-            by_grammar[vocabulary.eos_token] = False
-            self._is_complete = self.is_satisfied and not by_grammar.any()
-            mask &= by_grammar[: rules.vocab_size]
+        if rules.grammar and grammar_bitmask:
+            by_grammar = int.from_bytes(grammar_bitmask, "little")
+            end_of_grammar = 1 << rules.grammar.vocabulary.eos_token
+            self.is_satisfied = bool(by_grammar & end_of_grammar)
+            self._is_complete = by_grammar == end_of_grammar
+            allowed &= by_grammar ^ end_of_grammar if self.is_satisfied else by_grammar
         if self.is_satisfied:  # until then, a stop token is ordinary text to the grammar
-            mask[ends] = may_end
-        self._packed_mask = _pack(mask)
+            allowed = allowed & ~rules.ends | may_end
+        self._allowed = allowed
 
     def accepts(self, text: str) -> bool:
         """Whether a stop string may cut the answer to this text. Calls go from short to long."""
@@ -107,9 +107,6 @@ class Constraint:
         self._matcher = self._text_matcher = None
 
 
-def _pack(mask: np.ndarray) -> np.ndarray:
-    return np.packbits(mask, bitorder="little")
-
-
-def _unpack(bits: np.ndarray, count: int) -> np.ndarray:
-    return np.unpackbits(bits, count=count, bitorder="little").view(bool)
+def _bits_of(token_ids: Collection[int]) -> int:
+    is_listed = np.bincount(np.fromiter(token_ids, np.int64)) > 0
+    return int.from_bytes(np.packbits(is_listed, bitorder="little").tobytes(), "little")

@@ -11,7 +11,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from minipaged.outputs import Logprobs
@@ -34,7 +33,7 @@ class SamplingRow:
     seed: int
     choice_index: int
     banned: Collection[int] = ()
-    mask: np.ndarray | None = None  # [vocabulary], True where a token is allowed
+    bitmask: bytes | None = None  # a bit for each token: 1 if it is allowed
 
 
 @dataclass(slots=True)
@@ -59,10 +58,13 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
     apply_penalties(logits, counted, backend)
     bans = {i: dict.fromkeys(row.banned, -math.inf) for i, row in enumerate(rows) if row.banned}
     apply_logit_bias(logits, dict(bans), backend)
+    if masks := {
+        i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask
+    }:
+        arrays = np.array(list(masks), np.int64), np.stack(list(masks.values()))
+        backend.apply_token_bitmasks(logits, *map(backend.array, arrays))
     errors: dict[int, Exception] = {}
     for i, row in enumerate(rows):
-        if row.mask is not None:
-            logits[i].masked_fill_(~torch.as_tensor(backend.array(row.mask)), -math.inf)
         if row.params.logits_processors:
             try:
                 run_processors(row.params.logits_processors, row.history, logits[i])

@@ -11,7 +11,7 @@ from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memor
 from minipaged_kernels.cpu.int8 import Int8Linear
 from minipaged_kernels.cpu.jit import thread_count
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
-from minipaged_kernels.cpu.sample import penalise, sample
+from minipaged_kernels.cpu.sample import mask_logits, penalise, sample
 from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
 
 # Empty arrays rather than None, so that one compiled kernel serves both cases.
@@ -116,6 +116,9 @@ class CpuBackend:
         self, logits: Tensor, token_ids: ndarray, counts: ndarray, penalties: ndarray
     ) -> None:
         penalise(logits.numpy(), token_ids, counts.cumsum(), penalties)
+
+    def apply_token_bitmasks(self, logits: Tensor, rows: ndarray, bitmasks: ndarray) -> None:
+        mask_logits(rows, bitmasks, logits.numpy())
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         tokens = np.empty(len(draws), np.int64)

@@ -26,6 +26,21 @@ def penalise(
             logits[row, token_ids[i]] = logit * penalty if logit < 0 else logit / penalty
 
 
+@kernel(serial_below=FEW_ROWS)
+def mask_logits(rows: np.ndarray, bitmasks: np.ndarray, logits: np.ndarray) -> None:
+    size = logits.shape[1]
+    for i in prange(len(rows)):
+        row, bitmask = logits[rows[i]], bitmasks[i]
+        for byte in range(size // 8):
+            bits = bitmask[byte]
+            for bit in range(8):  # a fixed length, so that it becomes one vector operation
+                token = 8 * byte + bit
+                row[token] = row[token] if bits & (1 << bit) else np.float32(-np.inf)
+        for token in range(size // 8 * 8, size):
+            if not bitmask[token // 8] & (1 << token % 8):
+                row[token] = -np.inf
+
+
 @kernel(serial_below=2)
 def sample(logits: np.ndarray, draws: np.ndarray, tokens: np.ndarray) -> None:
     for row in prange(len(logits)):
