@@ -4,8 +4,10 @@ Every case writes the same number of tokens for each prompt, so all run the same
 The prompts are short, since a prompt needs no mask and would hide the masks' cost.
 """
 
+import random
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import typer
@@ -40,44 +42,52 @@ CASES: dict[str, Any] = {  # from (round, prompt) to a constraint
 }
 
 
-def answer_lengths(llm: LLM, params: list[SamplingParams]) -> list[int]:
-    results = llm.generate(PROMPTS, params, use_tqdm=False)
-    return [len(result.outputs[0].token_ids) for result in results]
+def greedy(max_tokens: int, constraint: StructuredOutputsParams | None) -> SamplingParams:
+    return SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, structured_outputs=constraint
+    )
 
 
-def tokens_per_second(llm: LLM, case: str, round_number: int, lengths: list[int]) -> float:
-    start = time.perf_counter()  # compiling is included
-    params = [
-        SamplingParams(
-            temperature=0,
-            max_tokens=length,
-            ignore_eos=True,
-            structured_outputs=CASES[case](round_number, number),
-        )
-        for number, length in enumerate(lengths)
+def run(llm: LLM, case: str, round_number: int, lengths: list[int]) -> Iterator[None]:
+    """It pauses after compiling and queueing, and after each step."""
+    for number, (prompt, length) in enumerate(zip(PROMPTS, lengths, strict=True)):
+        params = greedy(length, CASES[case](round_number, number))
+        llm.engine.add_request(str(number), prompt, params)
+    while llm.engine.has_unfinished_requests():
+        yield
+        for result in (result for result in llm.engine.step() if result.finished):
+            if len(result.outputs[0].token_ids) != lengths[int(result.request_id)]:
+                raise ValueError(f"An answer with {case} has another length.")
+
+
+def seconds_in_turns(runs: dict[str, Iterator[None]]) -> dict[str, float]:
+    """They take turns step by step, so that a change in the machine's speed hits all alike."""
+    seconds = dict.fromkeys(runs, 0.0)
+    while runs:
+        for case in random.sample(list(runs), len(runs)):
+            start = time.perf_counter()
+            if next(runs[case], "done"):
+                del runs[case]
+            seconds[case] += time.perf_counter() - start
+    return seconds
+
+
+def main(model: str = DEFAULT_MODEL, repeats: int = 5, quantization: str | None = None) -> None:
+    options = {"quantization": quantization, "enable_prefix_caching": False, "num_blocks": 512}
+    llms = {case: LLM(model, max_model_len=512, **options) for case in CASES}
+    for llm in llms.values():  # a warm-up, which also finds the answers' lengths
+        results = llm.generate(PROMPTS, greedy(96, record("warm-up")), use_tqdm=False)
+    lengths = [len(result.outputs[0].token_ids) for result in results]
+    rounds = [
+        seconds_in_turns({case: run(llm, case, number, lengths) for case, llm in llms.items()})
+        for number in range(repeats)
     ]
-    if answer_lengths(llm, params) != lengths:
-        raise ValueError(f"The answers with {case} have other lengths.")
-    return sum(lengths) / (time.perf_counter() - start)
-
-
-def main(model: str = DEFAULT_MODEL, repeats: int = 7, quantization: str | None = None) -> None:
-    speeds: dict[str, list[float]] = {case: [] for case in CASES}
-    with LLM(model, quantization=quantization, enable_prefix_caching=False) as llm:
-        schema = record("warm-up")
-        first = SamplingParams(
-            temperature=0, max_tokens=96, ignore_eos=True, structured_outputs=schema
-        )
-        lengths = answer_lengths(llm, [first] * len(PROMPTS))
-        for round_number in range(repeats):
-            for case in CASES:
-                speeds[case].append(tokens_per_second(llm, case, round_number, lengths))
     print(f"{len(PROMPTS)} requests, {sum(lengths):,} output tokens; medians of {repeats} rounds:")
-    for case, runs in speeds.items():
-        shares = [run / free for run, free in zip(runs, speeds["no constraint"], strict=True)]
-        print(
-            f"{case:<24}{statistics.median(runs):>8.1f} tokens/s{statistics.median(shares):>7.1%}"
-        )
+    for case in CASES:
+        speed = statistics.median(sum(lengths) / seconds[case] for seconds in rounds)
+        shares = sorted(seconds["no constraint"] / seconds[case] for seconds in rounds)
+        share = f"{statistics.median(shares):.1%} ({shares[0]:.1%} to {shares[-1]:.1%})"
+        print(f"{case:<24}{speed:>8.1f} tokens/s  {share}")
 
 
 if __name__ == "__main__":
