@@ -546,10 +546,6 @@ for tokens in (1, 4):
 
 # %% [markdown]
 # A lone user's pass still reads every weight to make one token, though a pass of several tokens
-# would take no longer. *Speculative decoding* uses that room: it guesses the next few tokens, and
-# checks them all in one pass. Like quantisation, it stands on what these lessons have built: a
-# pool, block tables, a kernel that reads through them, and a scheduler.
-#
-# You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
-# one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the
-# names.
+# would take no longer. To use that room, an engine has to guess the next few tokens, and then check
+# that they are the ones that it would have chosen. So we first need to know how a server chooses.
+# Ours has always taken the best token. Lesson 11 adds what users really ask for.

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from functools import partial
 
 import torch
 
@@ -30,10 +31,17 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--budget", type=positive, default=256, help="the most tokens in a pass")
     parser.add_argument("--triton", action="store_true", help="very slow without a GPU")
     parser.add_argument("--json", action="store_true", help="print token ids and counts")
+    parser.add_argument("--temperature", type=float, default=0, help="0 is greedy; after lesson 11")
+    parser.add_argument("--top-k", type=positive, default=50, help="with a temperature")
+    parser.add_argument("--top-p", type=float, default=1, help="with a temperature")
+    parser.add_argument("--seed", type=int, default=0, help="with a temperature")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--prefix-caching", action="store_true", help="after lesson 6")
     either.add_argument("--swap-blocks", type=positive, help="host blocks; after lesson 7")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not (options.temperature == 0 or options.temperature >= 1e-5) or not 0 < options.top_p <= 1:
+        parser.error("--temperature must be 0 or at least 1e-5, and --top-p above 0 and at most 1")
+    return options
 
 
 def build_engine(model: Decoder, options: argparse.Namespace) -> Engine:
@@ -54,6 +62,10 @@ def build_engine(model: Decoder, options: argparse.Namespace) -> Engine:
         from .memory_pressure import Host, SwappingPolicy
 
         policy = SwappingPolicy(memory, cache, Host(model, options.swap_blocks, options.block_size))
+    if options.temperature:
+        from .choosing_tokens import SamplingEngine
+
+        return SamplingEngine(model, cache, memory, policy, options.budget, kernel)
     return Engine(model, cache, memory, policy, options.budget, kernel)
 
 
@@ -70,7 +82,13 @@ def main() -> None:
     model = Decoder(AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"))
     engine = build_engine(model, options)
     prompts = [tokenizer.encode(text) for text in options.prompts]
-    sequences = [engine.add(prompt, options.max_tokens) for prompt in prompts]
+    add = engine.add
+    if options.temperature:
+        from .choosing_tokens import sampler
+
+        choose = sampler(options.seed, options.temperature, options.top_k, options.top_p)
+        add = partial(engine.add, choose=choose)
+    sequences = [add(prompt, options.max_tokens) for prompt in prompts]
 
     counts = {"passes": 0, "tokens_computed": 0, "preemptions": 0}
     while engine.running or engine.waiting:

@@ -33,6 +33,9 @@ EQUIVALENT = {
     "copy_on_write": ["<= 0", "<= 1"],
     "mlp_on_rank": ["(len(up) + 1) //", "rank <= 0"],
     "divergence": ["dim=1"],
+    "probabilities": ["dim=-1", "before > top_p"],  # they differ only in a tie, which is not tried
+    "draw_token": ["dim=-1"],
+    "safe_text": ["len(text) + 1"],  # the empty ending holds nothing back
 }
 
 

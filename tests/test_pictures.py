@@ -303,6 +303,16 @@ def test_an_outlier_spoils_only_its_own_group():
     assert errors == ["0.15", "0.00"]
 
 
+def test_a_draw_marks_the_stretch_that_holds_the_number():
+    figure = diagrams.drawing("abc", {"even": [0.5, 0.25, 0.25], "no b": [0.5, 0, 0.5]}, 0.5)
+    assert [text for text in texts(figure) if "draws" in text] == ["draws b", "draws c"]
+
+
+def test_an_automaton_is_followed_through_a_text():
+    written = texts(diagrams.automaton([{"a": 1}, {"a": 1, "b": 0}], {0}, "aab"))
+    assert written[-6:] == [*"a1a1b0"]
+
+
 def test_equal_words_after_another_beginning_are_no_hit():
     pairs = [("poet", "rain"), ("poet", "snow"), ("cook", "rain")]
     figure = diagrams.prefix_cache(

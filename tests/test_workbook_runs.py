@@ -9,7 +9,9 @@ import sys
 import pytest
 
 from answers import ANSWERS
+from harness import generate, harsh_llm
 from lesson_runs import GPT2, SMALLER_GPT2, run_notebook, run_script
+from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.learn import load, syllabus
 from minipaged.learn.lesson_files import SOURCES
@@ -31,6 +33,7 @@ USED_FROM_EARLIER = {
     8: [*POOL, *KERNEL, *SCHEDULER, "CountingPool", "copy_on_write", "look_up_prefix"],
     9: [*POOL, *KERNEL, *SCHEDULER],
     10: [*POOL, *KERNEL, *SCHEDULER, "pass_seconds", "pack"],
+    11: [*POOL, *KERNEL, *SCHEDULER],
 }
 COMPILED = {"triton_walk", "packed_matvec"}  # they cannot write a signature
 PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
@@ -91,6 +94,13 @@ def test_the_learners_scripts_are_what_runs(tmp_path, expected):
         result, _ = assert_is_hugging_face_with_preemption(folder, expected, *flags)
         assert result["tokens_computed"] < plain["tokens_computed"]
 
+    flags = PROMPTS[0], "--max-tokens", 10, "--temperature", 2, "--top-k", 9, "--json"
+    sampled = json.loads(run_my_engine(folder, *flags, SIGNATURES=str(signatures)).stdout)
+    params = SamplingParams(temperature=2, top_k=9, seed=0, max_tokens=10)
+    engines = generate(harsh_llm(DEFAULT_MODEL), PROMPTS[0], params).token_ids
+    assert sampled["token_ids"] == [engines] != expected[:1]
+    assert {"probabilities", "draw_token"} <= set(signatures.read_text().split())
+
 
 def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(tmp_path, expected):
     folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
@@ -100,7 +110,7 @@ def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(t
         path = file_of(draft, lesson, ".ipynb")
         text = run_notebook(path, folder, lambda source: source.replace(GPT2, SMALLER_GPT2))
         assert "stands in" not in text and "Warning" not in text, text
-    assert "36 of 36 parts are yours" in text
+    assert "40 of 40 parts are yours" in text
     assert_is_hugging_face_with_preemption(folder, expected)
     run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
     assert (

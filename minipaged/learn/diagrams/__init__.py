@@ -2,6 +2,7 @@
 
 from minipaged.learn.diagrams.addresses import pointer_offsets, slot_mapping
 from minipaged.learn.diagrams.batch import flat_batch
+from minipaged.learn.diagrams.choosing import automaton, drawing
 from minipaged.learn.diagrams.decoding import causal_mask, decode_loop
 from minipaged.learn.diagrams.heads import grouped_heads, rope
 from minipaged.learn.diagrams.layers import model
@@ -13,8 +14,10 @@ from minipaged.learn.diagrams.weights import panels, rounding
 
 __all__ = [
     "attention",
+    "automaton",
     "causal_mask",
     "decode_loop",
+    "drawing",
     "flat_batch",
     "grouped_heads",
     "model",
