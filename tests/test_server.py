@@ -335,10 +335,12 @@ def test_past_the_shutdown_timeout_clients_get_an_error(tiny_folder):
 
 
 @pytest.mark.hub
-def test_the_example_in_the_docs_runs():
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.S
-    )
+def test_the_examples_in_the_docs_run():
+    pages = [
+        (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("serving", "structured-output")
+    ]
+    example = "".join(re.findall(r"```python\n(.*?)```", "".join(pages), re.S))
     with server_process(DEFAULT_MODEL, "--served-model-name", DEFAULT_MODEL) as server:
         run = run_python("-c", example.replace("http://127.0.0.1:8000", server.url))
-    assert "Tokyo" in run.stdout, run.stderr
+    assert run.returncode == 0 and "Tokyo" in run.stdout, run.stderr
+    assert run.stdout.count("name='Maria' age=34") == 2
