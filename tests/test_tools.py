@@ -246,6 +246,12 @@ def test_with_no_system_prompt_the_tools_go_in_the_first_message_or_are_refused(
         llm.chat(QUESTION * 2, **options)
 
 
+def test_our_listing_puts_a_schemas_type_first(llm):
+    offered = named("f", parameters={"properties": {}, "type": "object"})
+    prompt = chat(llm, greedy(1), "smollm2", tools=offered).prompt
+    assert '{"type": "object", "properties": {}}' in prompt
+
+
 def test_a_python_function_is_a_tool(llm):
     def is_even(number: bool) -> bool:
         """Says whether it is even.

@@ -29,7 +29,7 @@ def with_tools_listed(
 ) -> list[dict[str, Any]]:
     """In the first message, for a template that has no system prompt."""
     listing = INSTRUCTIONS.format(
-        tools=json.dumps([tool.definition for tool in tools], ensure_ascii=False),
+        tools=json.dumps(list(map(_with_type_first, tools)), ensure_ascii=False),
         example=tool_format.write([("function_name", {"argument_name": "value"})]),
     )
     first, *rest = messages
@@ -38,6 +38,14 @@ def with_tools_listed(
     if writes_system:
         return [{"role": "system", "content": listing}, *messages]
     return [first | {"content": f"{listing}\n\n{first['content']}"}, *rest]
+
+
+def _with_type_first(tool: Tool) -> dict[str, Any]:
+    """pydantic's schemas begin with "properties", which SmolLM2 then takes for an argument."""
+    function = tool.definition["function"]
+    if parameters := function.get("parameters"):
+        function = function | {"parameters": {"type": "object", **parameters}}
+    return tool.definition | {"function": function}
 
 
 def with_history_as_text(
