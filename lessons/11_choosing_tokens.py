@@ -9,8 +9,8 @@
 # 2. Text that appears while it is being written, and is never taken back.
 # 3. Output that a program can read, such as JSON, every single time.
 #
-# None of these touches the model or its cache. They all happen in the short stretch between a row
-# of logits and the user's screen, and in this lesson you write that stretch.
+# None of these touches the model or its cache. They all happen in the few steps between a row of
+# logits and the user's screen, and in this lesson you write those steps.
 #
 # *In the workbook, you write the cells under each heading **Part**; in the worked edition they are
 # filled in. Away from the repository, as on Colab, put a copy of it in a folder `src`, and first
@@ -165,19 +165,23 @@ learn.check_parity(generate(model, [story, story]))
 # Apply all three, in the order in which Hugging Face does: temperature, top-k, top-p. Each works on
 # the renormalised result of the one before.
 #
-# Top-p needs some care. Line the tokens up from the likeliest down. A token is kept if those
-# *before* it add up to less than `top_p`. So the token that crosses the line is kept, and the best
+# Top-p needs some care. Sort the tokens from the likeliest down. A token is kept if those *before*
+# it add up to less than `top_p`. So the token that takes the sum past `top_p` is kept. The best
 # token always is, since nothing comes before it. Here is top-k 3, followed by top-p 0.75:
 #
 # | | mat | floor | sofa | moon |
 # |---|--:|--:|--:|--:|
-# | after top-k, renormalised | 0.44 | 0.33 | 0.22 | 0 |
-# | the sum of those before it | 0 | 0.44 | 0.78 | 1 |
+# | after top-k, renormalised | 0.444 | 0.333 | 0.222 | 0 |
+# | the sum of those before it | 0 | 0.444 | 0.777 | 1 |
 # | less than 0.75? | yes | yes | no | no |
-# | renormalised again | 0.57 | 0.43 | 0 | 0 |
+# | renormalised again | 0.571 | 0.429 | 0 | 0 |
 #
-# The result must be in the vocabulary's own order, as the logits were. A logit may be minus
-# infinity, which softmax turns into 0. You need not worry about ties.
+# The renormalising in the first row matters. Without it, the sum before sofa would be 0.4 + 0.3,
+# which is less than 0.75, and sofa would be kept.
+#
+# The result must be in the vocabulary's own order, and in float32, as the logits were. A logit may
+# be minus infinity, which softmax turns into 0. You need not worry about equal logits, or about a
+# sum that is exactly `top_p`.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -244,12 +248,12 @@ learn.show(diagrams.drawing(WORDS, lines, number=0.87), "11_drawing")
 # - A stretch includes its start, but not its end. The point 0.5 also gives token 2. Token 1's
 #   stretch starts and ends at 0.5, so it holds no point at all.
 # - After rounding, 50,000 probabilities may add up to 0.99999 and not to 1. A point could then lie
-#   past the last end. So first multiply the number by the line's real length, which is its last end.
+#   past the last stretch. So the point is `number` times the end of the last stretch. Work in
+#   float64 for this. In float32, the number 0.99999999 would itself be rounded to 1.
 #
 # <details><summary>Hint 1</summary>
 #
-# `p.double().cumsum(dim=0)` gives all the ends at once. With `.double()`, the product of the number
-# and the last end cannot round up to that end.
+# `p.double().cumsum(dim=0)` gives all the ends at once, in float64.
 #
 # </details>
 #
@@ -310,8 +314,9 @@ for name, jobs in {"alone": [story], "in a batch": [story, other]}.items():
 # request's tokens. A simpler one is to have no generator. A **hash function** scrambles its input
 # into bytes that look random, and the same input always gives the same bytes. So we hash the seed
 # together with the *position* of the token that we are about to draw. The number for position 12
-# is then fixed in advance, whatever else happens. If a request asks for several samples, each also
-# hashes its own index, or they would all be the same.
+# is then fixed in advance, whatever else happens. A request may ask for several answers, as with
+# lesson 6's samples. They are numbered 0, 1, 2 and so on, and we hash that index too. Otherwise
+# they would all be the same.
 
 
 # %% tags=["engine"]
@@ -331,8 +336,8 @@ def sampler(seed: int, temperature: float, top_k: int, top_p: float, index: int 
 
 
 # %% [markdown]
-# Let us be harsh with it. In the last run, the pool is so small that the story is preempted and
-# computed again.
+# Let us be harsh with it. In the third run below, the pool is so small that the story is preempted
+# and computed again.
 
 # %%
 mine, theirs = sampler(1, 0.8, 50, 0.95), sampler(2, 0.8, 50, 0.95)
@@ -380,9 +385,10 @@ print([tokenizer.decode([token]) for token in answer])
 # Given the text so far, say how much of it is safe to show, and whether the answer has stopped.
 #
 # 1. Remove every "�" from the end. One in the middle stays, since nothing can mend it any more.
-# 2. If the text holds a stop string, cut it where that begins. If it holds several, cut at the one
-#    that begins first.
-# 3. Otherwise, hold back the *longest* ending of the text that some stop string begins with.
+# 2. If the text contains a stop string, cut it where that begins. If it contains several, cut at
+#    the one that begins first.
+# 3. Otherwise, the last few characters may be the start of a stop string. Hold them back. If they
+#    can match in several ways, hold back the *longest* match.
 #
 # | Text | Stop strings | Safe to show | Stopped |
 # |---|---|---|---|
@@ -449,7 +455,7 @@ print(f"The user saw {shown!r}.")
 # ## Output that a program can read
 #
 # Suppose that a program needs a city and its population, as JSON. We can show the model an example
-# and hope.
+# and hope. To be valid, an answer must have the right two fields, and must also stop after the `}`.
 
 # %%
 import json
@@ -474,8 +480,8 @@ report(generate(model, [city] * 6, samplers))
 # A larger model would do better, but any model fails now and then. We do not have to hope, though,
 # because *we* choose the tokens. Before each draw, we can work out which tokens would keep the text
 # valid, and set every other logit to minus infinity. Their probability is then 0, and Part 2 never
-# draws such a token. The list of which tokens are allowed is called a **mask**, and the method is
-# called **constrained decoding**.
+# draws such a token. The list of which tokens are allowed is called a **mask**. (It is not
+# attention's mask, which hides positions.) The method is called **constrained decoding**.
 #
 # To make the mask, we need to know where in the format we are. A **finite automaton** keeps track
 # of that. It has a few numbered **states**, and starts in state 0. It reads one character at a
@@ -494,7 +500,7 @@ class Automaton(NamedTuple):
 numbers = Automaton(
     transitions=[
         {"[": 1},
-        dict.fromkeys("123456789", 2),  # JSON allows no 0 at the start of a longer number
+        dict.fromkeys("123456789", 2),  # JSON does not allow 007. We leave out 0 itself too
         dict.fromkeys("0123456789", 2) | {",": 1, "]": 3},
         {},
     ],
@@ -518,8 +524,9 @@ learn.show(diagrams.automaton(*numbers, text="[12,305]"), "11_automaton")
 # | `].` | 2 → 3, and state 3 has no arrow for `.` | no |
 #
 # There are two special cases. The end token stops the answer, so it is allowed exactly when the
-# present state is accepting, whatever its text is. And any other token whose text is empty, such as
-# a padding token, is never allowed. The model could write it for ever, and get nowhere.
+# present state is accepting, whatever its text is. And special tokens, such as the one for
+# padding, are left out of the answer, so their text is empty. Apart from the end token, a token
+# with no text is never allowed. The model could write it for ever, and get nowhere.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -580,9 +587,9 @@ def constrained(
 
 
 # %% [markdown]
-# Our record needs a longer automaton, so we build it from a template. Each character of the
-# template adds one state. An `@` stands for a word and a `#` for a number, and their states have an
-# arrow back to themselves, as state 2 has above.
+# The city's JSON needs a longer automaton, so we build it from a template. Each character of the
+# template adds one state. An `@` stands for a single capitalised word, so "New York" is ruled out.
+# A `#` stands for a number. Their states have an arrow back to themselves, as state 2 has above.
 #
 # **Predict.** The model is the same, and so are the prompt and the seed. How many of the six
 # answers will be valid now? Will they be true?
@@ -615,7 +622,8 @@ record, token_texts = automaton_for(' {"city": "@", "people": #}'), texts_of_tok
 
 @functools.cache
 def mask_of(state: int) -> Tensor:
-    return token_mask(record, state, token_texts, min(model.end_tokens))
+    end_token = min(model.end_tokens)  # a model may have several, and any one will do
+    return token_mask(record, state, token_texts, end_token)
 
 
 choosers = [constrained(each, record, mask_of, token_texts, len(city.prompt)) for each in samplers]
@@ -645,16 +653,18 @@ report(masked)
 # mask then takes some tens of microseconds. It is stored with one bit for each token, and is called
 # a *bitmask*.
 #
-# Each answer has a `matcher` of its own, which plays the part of our `state`. It is moved on by one
-# token at a time, when that token is added to the answer. Preemption takes a sequence's blocks, but
+# In place of our `state`, llguidance has an object called a `matcher`. The first line below gives
+# an answer its own copy, unless it has one already. The next two move it on by the token that was
+# just chosen, and make the mask for the token after that. Preemption takes a sequence's blocks, but
 # not its tokens, so the matcher is still right when the sequence returns.
 
 # %%
-learn.show_source("minipaged.sampling.constraint:Constraint.advance", "self._matcher =", "# `min")
+learn.show_source("minipaged.sampling.constraint:Constraint.advance", "self._matcher =", "is_error")
 
 # %% [markdown]
-# Here is the engine with a schema. It also draws as you do, from the same hash. So with the same
-# seed, it should tell the very story that your sampler told.
+# Here is the engine with a schema for the city. We also send it the lighthouse story, with no
+# schema. It gets its random numbers from the same hash as this lesson's `sampler`. So with the same
+# seed, it should tell the very same story.
 
 # %%
 from minipaged import LLM, SamplingParams, StructuredOutputsParams
@@ -782,10 +792,10 @@ print(f"The first record took {passes} passes. {known} of them wrote text that t
 # %% [markdown]
 # Each of those passes read all the weights, to tell us something that we already knew. Ordinary
 # text is often easy to guess too: the rest of a name, or a line that is being copied from the
-# prompt. And lesson 10 showed that a pass over several tokens takes no longer than a pass over one.
-# *Speculative decoding* uses that room: it guesses the next few tokens, and checks them all in one
-# pass. Since your random numbers depend only on the position, it can do so without changing a
-# single token.
+# prompt. And by lesson 9's roofline, a pass over a few tokens need take no longer than a pass over
+# one. *Speculative decoding* uses that room: it guesses the next few tokens, and checks them all in
+# one pass. Each position's random number is fixed in advance. So as long as the logits do not
+# depend on the batch, it can do this without changing a single token.
 #
 # You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
 # one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the

@@ -26,6 +26,8 @@ def _logits(draw: Draw) -> Case:
     temperature = draw.choice([0.5, 1.0, 2.0])
     if draw.size > 3 and draw.random() < 0.3:
         logits += 100  # too large for a bare `exp`
+    elif draw.size > 3 and draw.random() < 0.3:
+        temperature = 0.001  # a probability to the power of 1,000 rounds to 0
     top_k = draw.randint(1, size + 1)
     best = (logits / temperature).sort(descending=True).values[:top_k]
     sums = best.softmax(0).cumsum(0)
@@ -36,6 +38,9 @@ def _logits(draw: Draw) -> Case:
 
 def _line(draw: Draw) -> Case:
     """Sixteenths, so that nothing is rounded and a point often falls exactly on an end."""
+    if draw.size > 4 and draw.random() < 0.5:  # except here, where rounding is the test
+        p = draw.tensor(3 * draw.size).softmax(0)
+        return {"p": torch.cat([p, torch.zeros(1)]), "number": 1 - 1e-9}
     total = draw.choice([16, 16, 8]) if draw.size > 1 else 16
     ends = sorted(draw.choices(range(0, total + 1, 2), k=draw.up_to_size()))
     p = torch.tensor([0, *ends, total]).diff() / 16
@@ -46,20 +51,25 @@ def _text(draw: Draw) -> Case:
     def letters(alphabet: str, low: int, high: int) -> str:
         return "".join(draw.choices(alphabet, k=draw.randint(low, high)))
 
-    text = letters("aaabbbc " + BROKEN, 0, draw.size + 1) + BROKEN * draw.choice([0, 0, 1, 2])
-    stops = [letters("aab", 2 if draw.random() < 0.8 else 1, 4) for _ in range(draw.randint(0, 3))]
+    text = letters("aaabbb. " + BROKEN, 0, draw.size + 1) + BROKEN * draw.choice([0, 0, 1, 2])
+    stops = [
+        letters("aaabb.", 2 if draw.random() < 0.8 else 1, 4) for _ in range(draw.randint(0, 3))
+    ]
     return {"text": text, "stops": stops}
 
 
 def _automaton(draw: Draw) -> Case:
     states = range(1 + draw.up_to_size() // 2)
-    transitions = [{c: draw.choice(states) for c in "ab" if draw.random() < 0.7} for _ in states]
-    texts = ["".join(draw.choices("ab", k=draw.randint(0, 3))) for _ in range(1 + draw.size)]
+    transitions = [{c: draw.choice(states) for c in "a " if draw.random() < 0.7} for _ in states]
+    texts = ["".join(draw.choices("a ", k=draw.randint(0, 3))) for _ in range(1 + draw.size)]
+    end_token = draw.randrange(len(texts))
+    if draw.size < 5:  # later it reads like any other token
+        texts[end_token] = "<end>"
     return {
         "automaton": Automaton(transitions, {state for state in states if draw.random() < 0.5}),
         "state": draw.choice(states),
         "token_texts": texts,
-        "end_token": draw.randrange(len(texts)),
+        "end_token": end_token,
     }
 
 
@@ -91,6 +101,11 @@ CHECKS = {
                 "(dim=0) - 1e-6",
             ),
             Mistake(
+                "The best token is always kept. Add up only the tokens *before* each one.",
+                "(dim=0) - ranked",
+                "(dim=0)",
+            ),
+            Mistake(
                 "Renormalise at the end, so that the result adds up to 1.",
                 "] = ranked / ranked.sum()",
                 "] = ranked",
@@ -105,12 +120,14 @@ CHECKS = {
             ),
         ],
         generate=_sample_with_preemption,
+        num_cases=600,
     ),
     "draw_token": Check(
         _line,
         [
             Mistake("A stretch does not include its end.", "ends <= point", "ends < point"),
             Mistake("Multiply the number by the line's real length.", " * ends[-1]", ""),
+            Mistake("In float32, a number just below 1 rounds to 1.", ".double()", ""),
             Mistake(
                 "Return a Python `int`, and not a tensor.",
                 "int(has_passed.sum())",
@@ -128,6 +145,10 @@ CHECKS = {
                 "An unfinished character may leave several marks.", ".rstrip(", ".removesuffix("
             ),
             Mistake("Remove the marks only from the *end*.", ".rstrip(", ".strip("),
+            Mistake("A mark in the middle stays.", ".rstrip(", '.translate({0xFFFD: ""}).rstrip('),
+            Mistake(
+                "A stop string may begin at index 0.", "if stop in text", "if text.find(stop) > 0"
+            ),
             Mistake("Cut at the stop string that begins *first*.", "min(found)", "found[0]"),
             Mistake("Cut where a stop string *first* appears.", ".find(", ".rfind("),
             Mistake(
@@ -168,6 +189,11 @@ CHECKS = {
                 "allowed[end_token] = ",
                 "",
             ),
+            Mistake(
+                "The end token needs an accepting state.", "state in automaton.accepting", "True"
+            ),
+            Mistake("The end token need not be the last one.", "allowed[end_token]", "allowed[-1]"),
+            Mistake("A space is text too.", 'text != ""', 'text.strip() != ""'),
         ],
         num_cases=300,
     ),
