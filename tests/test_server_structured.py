@@ -147,6 +147,7 @@ def test_completions_take_constraints_too(server):
 
     assert text(structured_outputs={"choice": ["red", "blue"]}) in ("red", "blue")
     assert text(response_format={"type": "json_object"}).startswith("{")
+    assert text(response_format={"type": "json_object", "schema": {"const": 7}}) == "7"
     assert text(structured_outputs={"regex": "[ab]{4}"}, bad_words=["a"]) == "bbbb"
     assert set(text(allowed_token_ids=byte_tokenizer().encode("z")[1:])) == {"z"}
 
@@ -221,9 +222,10 @@ def test_a_tool_loop_over_responses(scripted):
     assert deltas == [call.arguments for call in calls]
 
     results = [{"type": "function_call_output", "call_id": c.call_id, "output": "4"} for c in calls]
+    empty = {"role": "assistant", "content": ""}
     scripted.say("Sleet.")
     reply = scripted.client().responses.create(
-        model="tiny", input=[*QUESTION, *response.output, *results], tools=FLAT_TOOLS
+        model="tiny", input=[*QUESTION, *response.output, empty, *results], tools=FLAT_TOOLS
     )
     assert reply.output_text == "Sleet."
     assert scripted.prompt.count("assistant:") == scripted.prompt.count("tool: 4") == 2
@@ -278,6 +280,8 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image"),
         ("responses", {"input": [{"type": "function_call_output"}]}, "call_id"),
         ("responses", {"input": []}, "input"),
+        ("responses", {"metadata": {"a": float("nan")}}, "not valid JSON"),
+        ("responses", {"tools": tools()}, "beside its type"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     ],
 )

@@ -1,10 +1,12 @@
 """Constrained decoding in the library."""
 
+import itertools
 import json
 import math
 import random
 import re
 import threading
+from types import SimpleNamespace
 
 import jsonschema
 import pydantic
@@ -16,7 +18,9 @@ from harness import as_prompt, drain, generate, greedy, harsh_llm, run_python
 from minipaged import SamplingParams, StructuredOutputsParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.parity import load_reference
+from minipaged.sampling import constraint as masks
 from minipaged.sampling import grammar
+from replies import Script
 from schemas import random_schema
 from tiny import byte_tokenizer, tiny_model
 
@@ -106,9 +110,8 @@ def llguidance_alone(tokenizer, vocab_size, lark):
     return allowed_after
 
 
-PERSON_LARK = "start: %json " + json.dumps(
-    PERSON | {"x-guidance": {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}}
-)
+OPTIONS = {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}", "json_allowed_escapes": 'nrbtf\\"'}
+PERSON_LARK = "start: %json " + json.dumps(PERSON | {"x-guidance": OPTIONS})
 
 
 @pytest.mark.parametrize(
@@ -226,6 +229,33 @@ def test_ends_work_wherever_the_constraint_is_satisfied(llm):
         assert {(len(o.text), o.finish_reason) for o in outputs} == {(5, "stop")}
     outputs = answers(llm, {"regex": "a+"}, logit_bias={END: 50}, min_tokens=4)
     assert {output.text for output in outputs} == {"aaaa"}
+
+
+def test_a_stop_token_is_not_added_to_a_finished_answer(llm):
+    options = {"stop_token_ids": [token(".")], "logit_bias": {token("."): 99}}
+    outputs = answers(llm, {"regex": "7+"}, include_stop_str_in_output=True, **options)
+    assert {output.text for output in outputs} == {"7"}
+
+
+def test_an_escape_cannot_spell_a_listed_key_again(llm):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    for key, is_possible in [("b", True), ("a", False), ("\\u0061", False)]:
+        text = f'{{"a": 1, "{key}": "x"}}'
+        params = greedy(40, structured_outputs={"json": schema}, logits_processors=[Script(text)])
+        assert (generate(llm, "Hi", params).text == text) == is_possible
+    assert json.loads(answers(llm, {"json": {"const": "\x01"}})[0].text) == "\x01"
+
+
+@pytest.mark.parametrize(("seconds", "ending"), [(0.019, "stop"), (0.1, "error")])
+def test_slow_masks_fail_their_own_request(llm, monkeypatch, seconds, ending):
+    clock = SimpleNamespace(thread_time=itertools.count(step=seconds).__next__)
+    monkeypatch.setattr(masks, "time", clock)
+    llm.steps.clear()
+    llm.engine.add_request("slow", "Hi", sampled({"regex": "a{200}"}, n=2))
+    llm.engine.add_request("plain", "Hi", greedy(40, ignore_eos=True))
+    results = drain(llm.engine)
+    assert [o.finish_reason for o in results["slow"].outputs] == [ending] * 2
+    assert results["plain"].outputs[0].finish_reason == "length"
 
 
 def test_max_tokens_gives_length_unless_the_answer_is_whole(llm):
@@ -365,9 +395,9 @@ def test_a_grammar_that_fails_while_masking_fails_only_its_request(llm):
 
 
 def test_a_slow_compile_is_given_up(llm, monkeypatch):
-    monkeypatch.setattr(grammar, "TRIAL_SECONDS", 1)
+    monkeypatch.setattr(grammar, "TRIAL_SECONDS", 1e-6)
     with pytest.raises(ValueError, match="seconds to compile"):
-        answers(llm, {"regex": "a?" * 100_000})
+        answers(llm, {"regex": "a" * 5000})
 
 
 def test_compiled_grammars_are_cached_within_a_bound(llm):

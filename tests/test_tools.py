@@ -208,10 +208,42 @@ def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before
         jsonschema.validate(arguments, SCHEMAS[name])
 
 
-def test_tools_beside_a_schema_give_a_call_or_a_valid_answer(llm):
-    options = {"constraint": {"json": {"enum": ["yes", "no"]}}, "tools": tools()}
-    assert plain(saying(llm, HERMES([OSLO]), **options).tool_calls) == [OSLO]
-    assert saying(llm, '"maybe"', **options).content in ('"yes"', '"no"')
+@pytest.mark.parametrize("template", ["hermes", "llama3_json"])
+def test_tools_beside_a_constraint_give_a_call_or_a_valid_answer(llm, template):
+    def reply_to(text, **constraint):
+        output = saying(llm, text, template, constraint, tools=tools(strict=True))
+        return output.content, plain(output.tool_calls)
+
+    assert reply_to(HERMES([OSLO]), json_object=True) == ("", [OSLO])
+    assert reply_to('"maybe"', json={"const": "no"}) == ('"no"', [])
+    for text in ['{"age": 34}', '{"name": "roll", "parameters": {"sides": 99}}']:
+        assert reply_to(text, json_object=True) == (text, [])
+    inside = ' <tool_call>{"name": "roll"}</tool_call> '
+    assert reply_to(inside, regex=" .*") == (inside, [])
+    with pytest.raises(ValueError, match="told from a call"):
+        reply_to("", regex="<table>")
+
+
+@pytest.mark.parametrize("text", ["<table>", "<think>a</think><answer>b</answer>", " <think>a"])
+def test_an_answer_that_begins_like_reasoning_is_still_the_answer(llm, text):
+    output = saying(llm, text, "may think", {"choice": [text]})
+    assert (output.reasoning, output.content) == (None, text)
+
+
+def test_numbers_in_arguments_stay_as_written(llm):
+    arguments = '{"a": [1e999, 12345678901234567.89, -0], "b": {"c": null}}'
+    text = HERMES([("f", "?")]).replace('"?"', arguments)
+    offered = named("f", parameters={"type": "object"})
+    (call,) = saying(llm, text, tools=offered, tool_choice="required").tool_calls
+    assert call.function.arguments == arguments
+
+
+def test_a_constrained_stream_leaves_the_reasoning_out():
+    tokenizer, script = byte_tokenizer(), Script("<think>Hm.</think>\n\n{}")
+    tokenizer.chat_template = TEMPLATES["may think"]
+    params = greedy(40, logits_processors=[script], structured_outputs={"json_object": True})
+    assert "".join(make_llm(tokenizer).stream(QUESTION, params)) == "{}"
+    assert next(script.token_ids, None) is None
 
 
 def test_none_offers_nothing_and_one_call_may_be_asked_for(llm):
@@ -315,6 +347,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"tools": named("a", parameters={"type": "array"})}, "schema of an object"),
         ({"tools": named("a", strict="yes")}, "strict"),
         ({"tools": named("a", description="x" * 500_000)}, "500000"),
+        ({"tools": [named("a")[0] | {"strict": "yes"}]}, "strict"),
         ({"tools": named("a") * 2}, "Two tools"),
         ({"tools": [function(f"f{i}") for i in range(257)]}, "256"),
         ({"tools": [*tools(), function("tag", True, tags=UNIQUE)]}, "Tool 'tag'"),

@@ -14,7 +14,7 @@ from minipaged.sampling.json_schema import schema_rule
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.structured import StructuredOutputsParams, lark_of
 from minipaged.text.chat import as_prompt
-from minipaged.text.reply_format import ReplyFormat, Thinking, write_turn
+from minipaged.text.reply_format import THINK, ReplyFormat, Thinking, write_turn
 from minipaged.text.reply_grammar import reply_grammar
 from minipaged.text.reply_parser import parser_for
 from minipaged.text.tools import Tool, ToolOffer
@@ -41,6 +41,8 @@ def prepare_turn(
         tokenizer, validator.parsers, messages, offer, answer is not None, template_options
     )
     check_text(text)
+    if answer and not (answer.json is not None or answer.json_object):  # JSON begins with no tag
+        reply = _without_ambiguous_tags(validator, reply, answer)
     if reply.is_constrained and (offer or reply.thinking is not Thinking.NONE):
         params.structured_outputs = _whole_reply(validator, reply, answer)
     if reply.has_special_tags(tokenizer):
@@ -58,11 +60,33 @@ def split_replies(result: RequestOutput, reply: ReplyFormat) -> RequestOutput:
     return dataclasses.replace(result, outputs=outputs)
 
 
+def _without_ambiguous_tags(
+    validator: Validator, reply: ReplyFormat, answer: StructuredOutputsParams
+) -> ReplyFormat:
+    """How a reply begins must say whether it is reasoning, a call or the constrained answer."""
+
+    def could_be_mistaken_for(tag: str) -> bool:
+        # Unless the tag is one token, llguidance commits to it after two characters.
+        is_token = tag in validator.require_tokenizer("chat").get_added_vocab()
+        grammar = validator.grammars.compile(lark_of(answer))
+        return grammar.may_begin_with(tag if is_token else tag[:2])
+
+    form = reply.tool_format
+    if form and reply.offer and not reply.offer.is_forced and could_be_mistaken_for(form.opening):
+        raise ValueError(
+            f"The constraint allows an answer that begins like {form.opening}, so it could not be "
+            "told from a call. Rule out < at its start, or leave the tools out."
+        )
+    if reply.thinking is Thinking.OPTIONAL and could_be_mistaken_for(THINK):
+        return reply._replace(thinking=Thinking.NONE)
+    return reply
+
+
 def _whole_reply(
     validator: Validator, reply: ReplyFormat, answer: StructuredOutputsParams | None
 ) -> StructuredOutputsParams:
     """One grammar for the reasoning, and then the calls or the answer."""
-    tools, is_forced = (reply.offer.callable, reply.offer.is_forced) if reply.offer else ([], False)
+    tools, is_forced = (reply.offer.allowed, reply.offer.is_forced) if reply.offer else ([], False)
     arguments = {tool.name: _arguments_rule(tool, is_forced) for tool in tools}
     added_tokens = validator.require_tokenizer("chat").get_added_vocab()
     lark = reply_grammar(reply, lark_of(answer) if answer else None, arguments, added_tokens)

@@ -17,6 +17,7 @@ from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.chat import Conversation, template_options
+from minipaged.text.reply_parser import parser_for
 from minipaged.text.tools import read_offer
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
@@ -99,11 +100,13 @@ class LLM:
     ) -> Generator[str, None, None]:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
         self.engine.validator.require_tokenizer("stream")
+        parser = None
         if isinstance(prompt, list):
             options = template_options(chat_template_kwargs)
-            prompt, sampling_params, _ = prepare_turn(
+            prompt, sampling_params, reply = prepare_turn(
                 self.engine.validator, prompt, sampling_params, None, options
             )
+            parser = None if reply.is_plain else parser_for(reply)
         (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
         if request.params.n > 1:
             raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
@@ -112,7 +115,7 @@ class LLM:
         def new_text(result: RequestOutput) -> str:
             nonlocal shown
             start, shown = len(shown), result.outputs[0].text
-            return shown[start:]
+            return parser.feed(shown[start:], result.finished).content if parser else shown[start:]
 
         return self._shared.follow(Subscription([request]), new_text)
 

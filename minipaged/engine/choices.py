@@ -108,7 +108,7 @@ class Choice(Branch):
         length, constraint = len(self.sequence.token_ids), self.constraint
         is_last = length >= request.max_length
         if token_id in request.end_token_ids and (not constraint or constraint.is_satisfied):
-            if params.include_stop_str_in_output:
+            if params.include_stop_str_in_output and not params.structured_outputs:
                 self.text.append(token_id, may_stop=False)
             self._stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
         elif stop := self.text.append(token_id, length - self.prompt_length >= params.min_tokens):

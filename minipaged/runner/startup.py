@@ -75,8 +75,7 @@ def compile_kernels(runner: Runner) -> None:
         runner.backend.sample(logits, [draw] * count)
     no_tokens = np.zeros(0, np.int32), np.zeros(count, np.int32), np.ones(count, np.float32)
     runner.backend.apply_repetition_penalty(logits, *no_tokens)
-    no_masks = np.empty(0, np.int64), np.empty((0, -(-logits.shape[1] // 8)), np.uint8)
-    runner.backend.apply_token_bitmasks(logits, *map(runner.backend.array, no_masks))
+    runner.backend.apply_token_bitmasks(logits, np.zeros(0, np.int64), np.zeros((0, 1), np.uint8))
 
 
 def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:

@@ -7,6 +7,7 @@ A set of tokens is a Python integer with one bit for each token, so `&` intersec
 """
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -15,6 +16,10 @@ import numpy as np
 
 from minipaged.sampling.grammar import ConstraintError, Grammar, explain
 from minipaged.sampling.params import SamplingParams
+
+# Masks are made between steps, so every request waits for them. A usual one takes under 1 ms.
+# A request earns processor time with each token, and may save up a little for a hard mask.
+SECONDS_PER_MASK, MOST_SAVED_SECONDS = 0.02, 2.0
 
 
 class MaskRules:
@@ -41,6 +46,16 @@ class MaskRules:
         listed = params.allowed_token_ids
         self.allowed = _bits_of(listed) if listed else (1 << vocab_size) - 1
         self.allowed &= ~_bits_of(always_banned)
+        self._saved_seconds = MOST_SAVED_SECONDS
+
+    def charge_for_mask(self, seconds: float) -> None:
+        earned = self._saved_seconds + SECONDS_PER_MASK
+        self._saved_seconds = min(earned, MOST_SAVED_SECONDS) - seconds
+        if self._saved_seconds < 0:
+            raise ConstraintError(
+                f"The constraint failed: it takes over {1000 * SECONDS_PER_MASK:.0f} ms a token. "
+                "Lower its repeat counts, or leave only one way for a text to match it."
+            )
 
 
 class Constraint:
@@ -64,15 +79,17 @@ class Constraint:
         if self.rules.grammar is None:
             self._update(None)
             return False
+        start = time.thread_time()
         self._matcher = self._matcher or self.rules.grammar.matcher.deep_copy()
         self._matcher.consume_token(token_id)
         bitmask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise ConstraintError(f"The constraint failed: {explain(self._matcher)}")
+        self.rules.charge_for_mask(time.thread_time() - start)
         self._update(bitmask)
         # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
-        is_stuck = self.is_satisfied and not self._allowed
-        return is_stuck or (is_last and self._is_complete)
+        has_nothing_to_draw = self.is_satisfied and not self._allowed
+        return has_nothing_to_draw or (is_last and self._is_complete)
 
     def _update(self, grammar_bitmask: bytes | None) -> None:
         rules, allowed = self.rules, self.rules.allowed

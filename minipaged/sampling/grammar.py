@@ -18,18 +18,21 @@ LARGE_GRAMMAR = 4000  # characters
 CACHED_SMALL, CACHED_LARGE = 64, 16
 TRIAL_SECONDS = 5
 
-# By default, where the grammar leaves one text, llguidance allows only that text's usual tokens.
-# That fails if they are special or banned, and takes seconds for each mask if the text is long.
+# By default, where only one text can follow, llguidance allows only the tokens that the tokenizer
+# would cut it into. That fails if they are special or banned, and is slow if the text is long.
 NO_FORCING = '\n%llguidance {"no_forcing": true}'
 # llguidance needs an end token. It gets one of its own, since a request can have none, or many.
 END_OF_GRAMMAR = "<|end of grammar|>"
 
-# Its stack is smaller than that of any of our threads.
+# A program that compiles a grammar on a small stack. If that survives, so will our own threads.
 _TRIAL = """
 import sys, threading, llguidance
 threading.stack_size(2**20)
 lark = sys.stdin.buffer.read().decode()
-threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[lark]).start()
+def first_mask():
+    llguidance.LLMatcher.validate_grammar(lark)
+    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), lark, log_level=0).compute_bitmask()
+threading.Thread(target=first_mask).start()
 """
 
 
@@ -43,6 +46,10 @@ class Grammar(NamedTuple):
     matcher: Any  # an `LLMatcher` that has read nothing
     first_bitmask: bytes  # a bit for each token that an answer may begin with
     vocabulary: Any  # an `LLTokenizer`
+
+    def may_begin_with(self, text: str) -> bool:
+        tokens = [token for character in text for token in self.vocabulary.tokenize_str(character)]
+        return self.matcher.deep_copy().try_consume_tokens(tokens) == len(tokens)
 
 
 class GrammarCompiler:
@@ -114,6 +121,8 @@ def explain(matcher: Any) -> str:
     message = re.sub(r"^.*failed to compile JSON schema: ", "", message)
     if message.startswith("NoExtension"):
         return "no text satisfies it."
+    if re.match("panic|lexer error: too many|lexer precomputation", message):
+        return "a pattern is too complex. Lower its repeat counts."
     if message.startswith("oneOf"):  # its own advice is an option that we refuse
         return "the branches of a oneOf may overlap. Use anyOf."
     return " ".join(message.split())[:400]

@@ -5,6 +5,7 @@ cases that it would accept and then get wrong.
 """
 
 import json
+import re
 from typing import Any, NoReturn
 
 from minipaged import checks
@@ -14,8 +15,11 @@ DEEPEST_SCHEMA = 64  # levels of objects and arrays
 EXACT_INTEGERS = 2**53  # llguidance reads numbers as float64
 
 # Enough to indent. With no bound, a model can write newlines until its tokens run out.
-OPTIONS = {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}
+WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,32}"
+# With \u, an extra key could spell a listed one, as "\u0061" spells "a", and replace its value.
+ESCAPES_WITHOUT_U = 'nrbtf\\"'
 
+_CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f")
 _KEYED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = ("default", "examples")
 _LOWER_BOUNDS, _UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
@@ -33,7 +37,10 @@ def schema_rule(schema: Any) -> str:
         checks.reject("A schema", "a JSON object", schema)
     if depth_of(schema) > DEEPEST_SCHEMA:
         raise ValueError(f"A schema may be nested at most {DEEPEST_SCHEMA} deep.")
-    return f"%json {json.dumps(_enforceable(schema) | {'x-guidance': OPTIONS})}"
+    options = {"whitespace_pattern": WHITESPACE}
+    if not _CONTROL_CHARACTER.search(json.dumps(schema, ensure_ascii=False)):  # which needs \u
+        options["json_allowed_escapes"] = ESCAPES_WITHOUT_U
+    return f"%json {json.dumps(_enforceable(schema) | {'x-guidance': options})}"
 
 
 def depth_of(value: Any) -> int:

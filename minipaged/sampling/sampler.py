@@ -61,8 +61,8 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
     if masks := {
         i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask
     }:
-        arrays = np.array(list(masks), np.int64), np.stack(list(masks.values()))
-        backend.apply_token_bitmasks(logits, *map(backend.array, arrays))
+        masked, bitmasks = np.array(list(masks), np.int64), np.stack(list(masks.values()))
+        backend.apply_token_bitmasks(logits, backend.array(masked), backend.array(bitmasks))
     errors: dict[int, Exception] = {}
     for i, row in enumerate(rows):
         if row.params.logits_processors:

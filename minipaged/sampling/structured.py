@@ -45,6 +45,8 @@ def with_response_format(response_format: Any, structured_outputs: Any) -> Any:
             return structured_outputs
         case _ if structured_outputs is not None:
             raise ValueError("Give response_format or structured_outputs, not both.")
+        case {"type": "json_object", "schema": Mapping() as schema}:  # llama.cpp's form
+            return StructuredOutputsParams(json=schema)
         case {"type": "json_object"}:
             return StructuredOutputsParams(json_object=True)
         case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:

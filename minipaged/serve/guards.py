@@ -52,7 +52,7 @@ class BodyReader:
             is_large = len(body) > limits.LARGE_BODY
             executor = self._executors[is_large]
             asked = await asyncio.wrap_future(executor.submit(kind.parse, bytes(body)))
-            executor = self._compilers[is_large] if asked.needs_compiling() else executor
+            executor = self._compilers[is_large] if asked.may_hold_grammar() else executor
             return await asyncio.wrap_future(executor.submit(handle, asked))
         except ValueError as error:  # the client's fault here, and ours once a request runs
             raise ApiError(400, str(error)) from None

@@ -86,8 +86,7 @@ class Body(BaseModel):
         problem = first["msg"].removeprefix("Value error, ")
         raise ApiError(400, f"{name or 'The body'}: {problem}.", name or None)
 
-    def needs_compiling(self) -> bool:
-        """Whether it may hold a grammar."""
+    def may_hold_grammar(self) -> bool:
         return False
 
 
@@ -143,7 +142,7 @@ class Sampling(Body):
     allowed_token_ids: TokenIds | None = None
     bad_words: list[BadWord] | None = Field(None, max_length=limits.BAD_WORDS)
 
-    def needs_compiling(self) -> bool:
+    def may_hold_grammar(self) -> bool:
         return self.structured_outputs is not None
 
 
@@ -156,8 +155,8 @@ class Generation(Sampling):
     return_token_ids: bool = False
     response_format: Any = None
 
-    def needs_compiling(self) -> bool:
-        return super().needs_compiling() or self.response_format not in (None, {"type": "text"})
+    def may_hold_grammar(self) -> bool:
+        return super().may_hold_grammar() or self.response_format not in (None, {"type": "text"})
 
 
 class Completion(Generation):
@@ -173,8 +172,8 @@ class Chat(Generation, Conversation):
     top_logprobs: TopLogprobs = 0
     include_reasoning: bool = True
 
-    def needs_compiling(self) -> bool:
-        return super().needs_compiling() or bool(self.tools)
+    def may_hold_grammar(self) -> bool:
+        return super().may_hold_grammar() or bool(self.tools)
 
 
 class Tokenize(Conversation):

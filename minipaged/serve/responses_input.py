@@ -14,7 +14,7 @@ _NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "store", "bac
 
 
 class Text(Body):
-    format: dict[str, Any] = Field({"type": "text"})
+    format: dict[str, Any] = Field(default={"type": "text"})
     verbosity: Literal["low", "medium", "high"] = "medium"  # a hint, which no template takes
 
 
@@ -36,7 +36,8 @@ class ResponseRequest(Sampling):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
-    include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)  # it is plain
+    # Clients ask for this in order to send reasoning back. Ours can be sent back as it is.
+    include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
     truncation: Literal["disabled"] = "disabled"
     top_logprobs: Literal[0] = 0
     metadata: Any = None
@@ -48,8 +49,8 @@ class ResponseRequest(Sampling):
     store: bool = False
     background: bool = False
 
-    def needs_compiling(self) -> bool:
-        return bool(super().needs_compiling() or self.tools or self.text.format != Text().format)
+    def may_hold_grammar(self) -> bool:
+        return bool(super().may_hold_grammar() or self.tools or self.text.format != Text().format)
 
     def as_chat(self) -> Chat:
         for name in (name for name in _NEED_STORAGE if getattr(self, name)):
@@ -72,8 +73,10 @@ def _nested(where: str, tool: Any) -> Any:
     if not isinstance(tool, dict):
         return tool
     if (kind := tool.get("type")) != "function":
-        problem = f"{where} has the type {kind!r}. Only functions are supported, no built-in tool."
+        problem = f"{where} has the type {kind!r}. Only 'function' is supported."
         raise ApiError(400, problem, where, "unsupported_parameter")
+    if "name" not in tool:
+        raise ApiError(400, f"On this route, {where} needs its name beside its type.", where)
     known = ("name", "description", "parameters", "strict")
     return {"type": "function", "function": {name: tool[name] for name in known if name in tool}}
 
@@ -84,7 +87,7 @@ def _response_format(text_format: dict[str, Any]) -> dict[str, Any]:
     )
     if text_format["type"] == "json_schema" and not isinstance(text_format.get("schema"), dict):
         checks.reject("text.format.schema", "a JSON schema", text_format.get("schema"))
-    return {"type": text_format["type"], "json_schema": text_format}
+    return text_format | {"json_schema": text_format}
 
 
 def _messages(instructions: str | None, items: Any) -> list[dict[str, Any]]:
@@ -101,7 +104,7 @@ def _messages(instructions: str | None, items: Any) -> list[dict[str, Any]]:
         ):  # one turn's reasoning, text and calls are separate items
             calls = last.setdefault("tool_calls", [])
             calls += message.pop("tool_calls", [])
-            last |= message
+            last |= {key: value for key, value in message.items() if value}
         else:
             messages.append(message)
     if instructions and messages[0]["role"] in ("system", "developer"):  # templates allow only one

@@ -8,6 +8,7 @@ import time
 import uuid
 from typing import Any
 
+from minipaged.checks import explain_failure
 from minipaged.engine.choices import Request
 from minipaged.outputs import RequestOutput, ToolCall
 from minipaged.serve.errors import ApiError
@@ -60,6 +61,8 @@ class ResponseAnswer:
             "output": self._items,
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
         }
+        with explain_failure("A field that the response repeats is not valid JSON"):
+            json.dumps(self._response, allow_nan=False)
         self._emit("created", response=self._response)
         self._emit("in_progress", response=self._response)
 

@@ -34,7 +34,7 @@ class ReplyFormat(NamedTuple):
 
     @property
     def is_constrained(self) -> bool:
-        if self.offer and (self.offer.is_forced or any(t.is_strict for t in self.offer.callable)):
+        if self.offer and (self.offer.is_forced or any(t.is_strict for t in self.offer.allowed)):
             return True
         return self.has_constrained_answer
 
@@ -92,32 +92,32 @@ def _write_with_tools(
     probing = {**options, "continue_final_message": False}
     support = probe_template(partial(render, tokenizer, **probing), with_tools=offer is not None)
     known_format = FORMATS.get(parsers.tool_call or "", support.format)
+    if known_format and not known_format.opening and offer and reply.has_constrained_answer:
+        known_format = known_format if offer.is_forced else None  # with no tags, both begin with {
     tool_format = known_format or FORMATS["hermes" if support.lists_tools else "smollm2"]
-    declared = getattr(tokenizer, "response_template", None)
-    if (
-        known_format
-        or reply.is_constrained
-        or "tool_calls" not in (declared or {}).get("fields", ())
-    ):
-        declared = None
-    is_native = support.lists_tools and bool(known_format or declared)
+    response_template = getattr(tokenizer, "response_template", None) or {}
+    uses_response_template = "tool_calls" in response_template.get("fields", ()) and not (
+        known_format or reply.is_constrained
+    )
+    template_lists_tools = support.lists_tools and bool(known_format or uses_response_template)
 
+    # Llama 3's template raises on a turn with several calls.
     has_parallel_calls = any(len(message.get("tool_calls", ())) > 1 for message in conversation)
-    is_refused = has_parallel_calls and not tool_format.opening  # by Llama 3's template
-    if is_refused or not support.writes_history or (offer and not is_native):
+    writes_history = support.writes_history and (tool_format.opening or not has_parallel_calls)
+    if not writes_history or (offer and not template_lists_tools):
         conversation = with_history_as_text(conversation, tool_format)
     if offer is None:
         return render(tokenizer, conversation, **options), reply
-    if not is_native:
+    if not template_lists_tools:
         conversation = with_tools_listed(
             conversation, offer.tools, tool_format, support.writes_system
         )
-    definitions = [tool.definition for tool in offer.tools] if is_native else None
+    definitions = [tool.definition for tool in offer.tools] if template_lists_tools else None
     prompt = render(tokenizer, conversation, **{**options, "tools": definitions})
     for tool in (tool for tool in offer.tools if tool.name not in prompt):
         raise ValueError(f"The chat template left the tool {tool.name!r} out of the prompt.")
-    if is_native and declared:
-        return prompt, reply._replace(response_template=declared, prompt=prompt)
+    if template_lists_tools and uses_response_template:
+        return prompt, reply._replace(response_template=response_template, prompt=prompt)
     return prompt, reply._replace(tool_format=tool_format)
 
 

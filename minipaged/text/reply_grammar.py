@@ -43,8 +43,8 @@ def _call_rules(
     offer: ToolOffer, form: ToolFormat, arguments: Mapping[str, str], tags: "_Tags"
 ) -> list[str]:
     """`calls` has nothing else. `text_and_calls` is free text, until it opens a call."""
-    rules = [f"call: {' | '.join(f'call_{i}' for i in range(len(offer.callable)))}"]
-    for i, tool in enumerate(offer.callable):
+    rules = [f"call: {' | '.join(f'call_{i}' for i in range(len(offer.allowed)))}"]
+    for i, tool in enumerate(offer.allowed):
         head = json.dumps(f'{{"name": "{tool.name}", "{form.arguments_key}": ', ensure_ascii=False)
         rules += [f'call_{i}: {head} arguments_{i} "}}"', f"arguments_{i}: {arguments[tool.name]}"]
     if not form.opening:  # so a reply that starts with a brace is a call
@@ -59,15 +59,15 @@ def _call_rules(
     else:
         inside = '"[" SPACE? call SPACE? "]"'
     opening, closing = tags.exactly(form.opening), tags.exactly(form.closing)
-    more = rf'("\n" {opening} rest)*' if offer.is_parallel and not form.is_array else ""
+    more = rf'("\n" {opening} after_opening)*' if offer.is_parallel and not form.is_array else ""
     no_call = f'| "[]" {closing}' if form.is_array else ""  # how SmolLM2 declines
     return [
         *rules,
-        f"rest: {inside} {closing}",
-        f"calls: {opening} rest {more}",
-        *tags.text_until("lead", form.opening),
-        f"block: lead (rest {no_call})",
-        "text_and_calls: block* TEXT" if offer.is_parallel else "text_and_calls: TEXT | block",
+        f"after_opening: {inside} {closing}",
+        f"calls: {opening} after_opening {more}",
+        *tags.text_until("text_and_opening", form.opening),
+        f"text_and_call: text_and_opening (after_opening {no_call})",
+        f"text_and_calls: {'text_and_call* TEXT' if offer.is_parallel else 'TEXT | text_and_call'}",
     ]
 
 

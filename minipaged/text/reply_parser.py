@@ -90,9 +90,12 @@ class ReplyParser:
     def _add_calls(self, calls: list[FunctionCall] | None) -> bool:
         """All or none. An empty list is how SmolLM2 says that it needs no tool."""
         offer = self._reply.offer
-        if offer is None or calls is None or (not calls and self._reply.has_constrained_answer):
+        if offer is None or calls is None:
             return False
-        if not {call.name for call in calls} <= {tool.name for tool in offer.callable}:
+        form = self._reply.tool_format
+        if self._reply.has_constrained_answer and form and not self._text.startswith(form.opening):
+            return False  # it is inside the answer
+        if not {call.name for call in calls} <= {tool.name for tool in offer.allowed}:
             return False
         for call in calls:
             if offer.is_parallel or not self._has_call:
@@ -107,10 +110,10 @@ class DeclaredParser(ReplyParser):
     def __init__(self, reply: ReplyFormat) -> None:
         super().__init__(reply._replace(thinking=Thinking.NONE))
         self._call_parser = _new_parser(reply.response_template, reply.prompt)
-        self._num_scanned = 0  # as `_num_read`, but with the call that is being written
+        self._num_scanned = 0  # characters: those handed out, and those of an unfinished call
 
     def _read_calls(self, text: str, is_last: bool) -> None:
-        """A feed that raises loses its events, so each feed gets at most one tag."""
+        """`ResponseParser.feed` returns no events if it raises, so it gets one tag at a time."""
         pieces = re.split(r"(?<=>)|(?=<)", text)
         try:
             for number, piece in enumerate(pieces, start=1):
@@ -147,8 +150,9 @@ def _events(parser: Any, text: str, is_last: bool) -> list[dict[str, Any]]:
 
 
 def _reasoning_template(reply: ReplyFormat) -> dict[str, Any]:
-    after = r"\n?\n?" if reply.has_constrained_answer else r"\s*"  # a regex may ask for a space
-    tags = {"open_pattern": rf"\A\s*{THINK}\s*", "close_pattern": rf"\s*{END_THINK}{after}"}
+    # White space beyond what the grammar writes around the tags belongs to a constrained answer.
+    before, after = ("", r"\n?\n?") if reply.has_constrained_answer else (r"\s*", r"\s*")
+    tags = {"open_pattern": rf"\A{before}{THINK}\s*", "close_pattern": rf"\s*{END_THINK}{after}"}
     return {"start_anchor_pattern": r"\A", "fields": {"reasoning": tags, "content": _VERBATIM}}
 
 

@@ -11,6 +11,15 @@ from minipaged.outputs import FunctionCall
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
 
 
+class _Number(NamedTuple):
+    """As the model wrote it. A float would round a long number, and overflow on 1e999."""
+
+    text: str
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_float=_Number, parse_int=_Number)
+
+
 class Parsers(NamedTuple):
     """The engine's options `tool_call_parser` and `reasoning_parser`."""
 
@@ -42,7 +51,7 @@ class ToolFormat(NamedTuple):
         calls: list[FunctionCall] = []
         try:
             while rest.startswith(("{", "[")):
-                value, end = json.JSONDecoder(strict=False).raw_decode(rest)
+                value, end = _DECODER.raw_decode(rest)
                 calls += map(read_call, value if isinstance(value, list) else [value])
                 rest, has_json = rest[end:].lstrip().removeprefix(";").lstrip(), True
         except (ValueError, RecursionError):
@@ -57,11 +66,20 @@ def read_call(value: Any) -> FunctionCall:
     if not isinstance(value, dict) or value.keys() - {"name", "arguments", "parameters", "type"}:
         raise ValueError("It is not a call.")
     name, arguments = value.get("name"), value.get("arguments", value.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("It lacks a name or arguments.")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return FunctionCall(name, text.encode().decode())  # half of a surrogate pair raises
+    return FunctionCall(name, _to_json(arguments).encode().decode())  # half a surrogate pair raises
+
+
+def _to_json(value: Any) -> str:
+    if isinstance(value, _Number):
+        return value.text
+    if isinstance(value, list):
+        return f"[{', '.join(map(_to_json, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_to_json(k)}: {_to_json(v)}' for k, v in value.items())}}}"
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
 FORMATS = {

@@ -24,7 +24,7 @@ class Tool(NamedTuple):
 
 class ToolOffer(NamedTuple):
     tools: list[Tool]  # the prompt lists all of these
-    callable: list[Tool]
+    allowed: list[Tool]  # the reply may call these
     is_forced: bool  # the reply must be a call
     is_parallel: bool  # it may hold several
 
@@ -68,13 +68,14 @@ def _read_tool(where: str, tool: Any) -> Tool:
 
         with checks.explain_failure(f"{where} needs type hints and a docstring with Args"):
             tool = get_json_schema(tool)
-        tool["function"]["parameters"]["additionalProperties"] = False  # it would raise on others
+        # A Python function raises on an argument that it does not have.
+        tool["function"]["parameters"]["additionalProperties"] = False
     if isinstance(tool, Mapping):
         checks.one_of(f"{where}.type", tool.get("type"), ["function"])
     if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
         checks.reject(where, 'a dict such as {"type": "function", "function": {"name": ...}}', tool)
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    name, is_strict = function.get("name"), function.pop("strict", False)
+    name, is_strict = function.get("name"), function.pop("strict", tool.get("strict") or False)
     if not isinstance(name, str) or not re.fullmatch(r"[\w.:/-]{1,128}", name):
         checks.reject(f"{where}.function.name", "1 to 128 letters, digits or _.:/-", name)
     checks.flag(f"{where}.function.strict", is_strict)
