@@ -60,13 +60,19 @@ QUESTIONS = [
     ),
     Question("What time is it?", "get_time", {}, "14:35", ":35"),
 ]
+NEED_NO_TOOL = [
+    "Hello!",
+    "Who wrote Hamlet?",
+    "Thanks, that is all.",
+    "What is the capital of Peru?",
+]
+GREEDY = SamplingParams(temperature=0, max_tokens=96)
 
 
 def ask(llm: LLM, question: Question) -> tuple[bool, bool]:
     """Whether the call was right, and whether the answer was."""
     messages: list[dict[str, Any]] = [{"role": "user", "content": question.text}]
-    params = SamplingParams(temperature=0, max_tokens=96)
-    reply = llm.chat(messages, params, tools=TOOLS, use_tqdm=False)[0].outputs[0]
+    reply = llm.chat(messages, GREEDY, tools=TOOLS, use_tqdm=False)[0].outputs[0]
     print(f"\n{question.text}\n  {reply.text!r}")
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in reply.tool_calls]
     if calls != [(question.name, question.arguments)]:
@@ -75,7 +81,7 @@ def ask(llm: LLM, question: Question) -> tuple[bool, bool]:
         {"role": "assistant", "content": reply.content, "tool_calls": reply.tool_calls},
         {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": question.result},
     ]
-    reply = llm.chat(messages, params, tools=TOOLS, use_tqdm=False)[0].outputs[0]
+    reply = llm.chat(messages, GREEDY, tools=TOOLS, use_tqdm=False)[0].outputs[0]
     print(f"  {question.result}\n  {reply.text!r}")
     answer = (reply.content or "").lower().replace(",", "")
     return True, not reply.tool_calls and question.fact in answer
@@ -84,7 +90,11 @@ def ask(llm: LLM, question: Question) -> tuple[bool, bool]:
 def main(model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     with LLM(model, max_model_len=2048, num_blocks=256) as llm:
         calls, answers = map(sum, zip(*(ask(llm, each) for each in QUESTIONS), strict=True))
+        chats = [[{"role": "user", "content": text}] for text in NEED_NO_TOOL]
+        results = llm.chat(chats, GREEDY, tools=TOOLS, use_tqdm=False)
+        needless = sum(bool(result.outputs[0].tool_calls) for result in results)
     print(f"\nOf {len(QUESTIONS)} questions: {calls} right calls, {answers} right answers.")
+    print(f"Of {len(NEED_NO_TOOL)} messages that need no tool, {needless} got a call.")
 
 
 if __name__ == "__main__":
