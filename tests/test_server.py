@@ -340,6 +340,7 @@ def test_the_examples_in_the_docs_run():
         (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("serving", "structured-output")
     ]
     example = "".join(re.findall(r"```python\n(.*?)```", "".join(pages), re.S))
+    example = example.replace("-1.7B-", "-135M-")
     with server_process(DEFAULT_MODEL, "--served-model-name", DEFAULT_MODEL) as server:
         run = run_python("-c", example.replace("http://127.0.0.1:8000", server.url))
     assert run.returncode == 0 and "Tokyo" in run.stdout, run.stderr
