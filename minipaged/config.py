@@ -1,5 +1,6 @@
 """The options of `LLM`, declared once. Their checks and their command-line flags come from here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,31 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 def _dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
+
+
+@checks.known_options("speculative_config")
+@dataclass(kw_only=True)
+class SpeculativeConfig:
+    method: str | None = option(None, choices=["ngram", "draft_model"])
+    model: Any = None  # the draft model: a name, a folder or a Transformers model
+    num_speculative_tokens: int = option(15, low=1, high=64)  # the most in one draft
+    prompt_lookup_min: int | None = option(None, low=1, high=32)
+    prompt_lookup_max: int | None = option(None, low=1, high=32)
+
+    def __post_init__(self) -> None:
+        checks.check_options(self)
+        if self.model == "ngram" and self.method != "draft_model":  # vLLM's older spelling
+            self.method, self.model = "ngram", None
+        if (self.method == "ngram") == (self.model is not None):
+            raise ValueError("speculative_config needs either method 'ngram' or a draft model.")
+        shortest, longest = self.lookup_sizes
+        checks.integer("prompt_lookup_min", shortest, 1, longest)
+
+    @property
+    def lookup_sizes(self) -> tuple[int, int]:
+        """A draft model guesses better than a short match does, so it leaves only long ones."""
+        longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
+        return self.prompt_lookup_min or (1 if self.model is None else longest), longest
 
 
 @checks.known_options("LLM")
@@ -61,6 +87,9 @@ class EngineConfig:
     )
     swap_space: float | None = option(None, "GiB of host memory for swapping.", low=0)
 
+    # The fields of `SpeculativeConfig`. Its flags are in cli/speculation.py.
+    speculative_config: Mapping[str, Any] | None = None
+
     # Reading a chat model's replies
     tool_call_parser: str | None = option(
         None,
@@ -77,6 +106,7 @@ class EngineConfig:
         self.device = str(self.device)
         self.dtype, self.kv_cache_dtype = map(_dtype_name, (self.dtype, self.kv_cache_dtype))
         checks.check_options(self)
+        _ = self.speculation  # checks it
 
         if self.tensor_parallel_size > 1:
             checks.one_of(
@@ -89,3 +119,11 @@ class EngineConfig:
             raise ValueError("num_blocks and kv_cache_memory_bytes both size the pool: give one.")
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("Give a tokenizer or skip_tokenizer_init=True, not both.")
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        if (fields := self.speculative_config) is None:
+            return None
+        if not isinstance(fields, Mapping) or not all(isinstance(key, str) for key in fields):
+            checks.reject("speculative_config", "a dict such as {'method': 'ngram'}", fields)
+        return SpeculativeConfig(**fields)

@@ -69,7 +69,7 @@ class BeamSearchOutput:
 class EngineStats:
     num_blocks: int
     block_size: int
-    bytes_per_block: int
+    bytes_per_block: int  # with a draft model, its K/V too
     used_blocks: int  # held by live requests; blocks that only the prefix cache keeps are free
     peak_used_blocks: int
     running: int  # sequences with blocks and a seat: each sample and each beam is one
@@ -78,3 +78,5 @@ class EngineStats:
     prefix_hit_tokens: int
     swaps: int  # the preemptions that saved their K/V
     copies: int  # blocks copied on write
+    draft_tokens: int = 0  # guesses that speculation put through the model
+    accepted_tokens: int = 0  # those of them that became part of an answer

@@ -49,6 +49,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    draft_ids: tuple[int, ...] = ()  # guesses that follow the known tokens; `end` counts them
 
     def __len__(self) -> int:
         return self.end - self.start

@@ -20,9 +20,10 @@ from minipaged.models.source import Source
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_device
-from minipaged.runner.sizing import choose_num_host_blocks
+from minipaged.runner.sizing import DraftBytes, choose_num_host_blocks
 from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
+from minipaged.speculation.startup import open_draft_model, start_speculator
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 from minipaged.text.tool_formats import Parsers
 
@@ -43,11 +44,13 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     max_model_len = choose_max_model_len(config, pretrained)
     token_budget = config.max_num_batched_tokens or TOKEN_BUDGET[device.type]
     tokenizer = choose_tokenizer(config, pretrained)
+    draft = open_draft_model(config, pretrained, tokenizer, device)
 
     code = "our own definition" if pretrained.is_native else "Transformers' code and our attention"
     logger.info(f"Running {pretrained.config.model_type} on {code}.")
     start = start_ranks if config.tensor_parallel_size > 1 else start_runner
-    runner = start(config, pretrained, device, token_budget, max_model_len)
+    draft_bytes = draft.bytes() if draft else DraftBytes()
+    runner = start(config, pretrained, device, token_budget, max_model_len, draft_bytes)
 
     blocks = make_block_manager(config, runner)
     validator = Validator(
@@ -60,7 +63,10 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         seed=config.seed,
         parsers=Parsers(config.tool_call_parser, config.reasoning_parser),
     )
-    return Engine(validator, Scheduler(blocks, config.max_num_seqs, token_budget), runner)
+    scheduler = Scheduler(blocks, config.max_num_seqs, token_budget)
+    sizes = token_budget, max_model_len
+    speculator = start_speculator(config.speculation, draft, runner, blocks, *sizes)
+    return Engine(validator, scheduler, runner, speculator)
 
 
 def make_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:

@@ -4,15 +4,14 @@ Every case writes the same number of tokens for each prompt, so all run the same
 The prompts are short, since a prompt needs no mask and would hide the masks' cost.
 """
 
-import random
 import statistics
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import typer
 
 from minipaged import LLM, SamplingParams, StructuredOutputsParams
+from minipaged.bench.turns import seconds_in_turns
 from minipaged.config import DEFAULT_MODEL
 
 ANIMALS = ["cat", "heron", "otter", "camel", "gecko", "bison", "squid", "moth"]
@@ -58,18 +57,6 @@ def run(llm: LLM, case: str, round_number: int, lengths: list[int]) -> Iterator[
         for result in (result for result in llm.engine.step() if result.finished):
             if len(result.outputs[0].token_ids) != lengths[int(result.request_id)]:
                 raise ValueError(f"An answer with {case} has another length.")
-
-
-def seconds_in_turns(runs: dict[str, Iterator[None]]) -> dict[str, float]:
-    """They take turns step by step, so that a change in the machine's speed hits all alike."""
-    seconds = dict.fromkeys(runs, 0.0)
-    while runs:
-        for case in random.sample(list(runs), len(runs)):
-            start = time.perf_counter()
-            if next(runs[case], "done"):
-                del runs[case]
-            seconds[case] += time.perf_counter() - start
-    return seconds
 
 
 def main(model: str = DEFAULT_MODEL, repeats: int = 5, quantization: str | None = None) -> None:

@@ -106,7 +106,7 @@ class Server:
                 due += rng.expovariate(rate) if rate else 0
         return [future.result() for future in futures]
 
-    def stream(self, job: Job) -> Streamed:
+    def stream(self, job: Job, **sampling: Any) -> Streamed:
         body = {
             "model": self.model,
             "prompt": job.prompt,
@@ -115,6 +115,7 @@ class Server:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **sampling,
         }
         sent, heard, text, tokens, reason = time.perf_counter(), [], "", None, None
         try:

@@ -12,6 +12,7 @@ import typer
 from rich.console import Console
 
 from minipaged import checks
+from minipaged.bench.real_text import TEXT_WORKLOADS
 from minipaged.bench.workloads import WORKLOADS, Job, Workload
 from minipaged.cli.console import printable
 from minipaged.cli.options import FORMATS, Flags, engine_flags, flag_group
@@ -42,7 +43,10 @@ def bench(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(WORKLOADS)}. May be repeated. Default: all."),
+        typer.Option(
+            help=f"May be repeated. Default: {', '.join(WORKLOADS)}. "
+            f"For speculation, on real text: {', '.join(TEXT_WORKLOADS)}."
+        ),
     ] = None,
     against: Annotated[
         bool, typer.Option("--against", help="Also run the three HF peers. They are slow.")
@@ -59,6 +63,7 @@ def bench(
     requests: Annotated[
         int | None, typer.Option(min=1, max=4096, help="How many, if not the workload's own.")
     ] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="For the real-text workloads.")] = 0,
     *,
     server: dict[str, Any],
     openvino: dict[str, Any],
@@ -66,7 +71,7 @@ def bench(
 ) -> None:
     """Measure output tokens per second and peak memory, or load a server with --url."""
     for name in workload or ():
-        checks.one_of("--workload", name, WORKLOADS)
+        checks.one_of("--workload", name, [*WORKLOADS, *TEXT_WORKLOADS])
     for name in peer or ():
         if "=" not in name:
             checks.one_of("--peer", name, PEERS)
@@ -74,6 +79,15 @@ def bench(
         raise ValueError("--peer openvino needs --openvino-python and --openvino-model.")
     if json_path:
         json_path.open("a").close()  # find out now, not after an hour, that it cannot be written
+    if texts := {name: TEXT_WORKLOADS[name] for name in workload or () if name in TEXT_WORKLOADS}:
+        urls = dict(name.split("=", 1) for name in peer or () if "=" in name)
+        if set(workload or ()) - set(texts) or set(peer or ()) & set(PEERS) or against or server:
+            raise ValueError("Real text goes without other workloads, and with peers as NAME=URL.")
+        texts = {name: prompts[:requests] for name, prompts in texts.items()}
+        sampling = temperature, seed
+        return _real_text(texts, model or DEFAULT_MODEL, engine, urls, sampling, repeats, json_path)
+    if temperature:
+        raise ValueError(f"--temperature is for {' and '.join(TEXT_WORKLOADS)}.")
     workloads = {
         name: WORKLOADS[name]._replace(requests=requests or WORKLOADS[name].requests)
         for name in workload or (["mixed"] if server else WORKLOADS)
@@ -121,6 +135,28 @@ def bench(
             print(describe_limit(limit, results[0].tokens_per_second))
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]
         if json_path:  # after each workload, so that an interruption loses little
+            json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _real_text(
+    texts: dict[str, list[str]],
+    model: str,
+    engine: dict[str, Any],
+    urls: dict[str, str],
+    sampling: tuple[float, int],
+    repeats: int,
+    json_path: Path | None,
+) -> None:
+    from minipaged.bench.report import environment
+    from minipaged.bench.speculation import Comparison, text_table
+
+    comparison = Comparison(model, engine, urls, *sampling)
+    report = {"model": model, "options": engine, **comparison.sampling, **environment()}
+    for name, prompts in texts.items():
+        result = comparison.run(prompts, repeats)
+        Console().print(text_table(name, result))
+        report.setdefault("workloads", {})[name] = dataclasses.asdict(result)
+        if json_path:
             json_path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
 
 

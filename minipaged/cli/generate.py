@@ -12,6 +12,7 @@ import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import PARSERS, Model, engine_flags, sampling_flags
+from minipaged.cli.speculation import with_default_speculation
 from minipaged.config import DEFAULT_MODEL
 from minipaged.sampling.params import SamplingParams
 
@@ -99,7 +100,8 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk to a chat model."""
-    llm, params = load(model, engine, sampling | {"max_tokens": max_tokens})
+    SamplingParams(**(sampling := sampling | {"max_tokens": max_tokens}))  # before any download
+    llm, params = load(model, with_default_speculation(model, engine), sampling)
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")
     print("/clear starts again, /exit leaves, Ctrl-C cuts an answer short.", file=sys.stderr)

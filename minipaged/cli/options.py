@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from minipaged import checks
+from minipaged.cli import speculation
 from minipaged.config import EngineConfig
 from minipaged.sampling.params import SamplingParams
 
@@ -37,7 +38,9 @@ def flags_of(options: Any, without: Collection[str] = (), show_defaults: bool = 
     return flags
 
 
-def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
+def flag_group(
+    name: str, flags: Flags, read: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> Callable[[Command], Command]:
     """Turn a command's parameter `name` into these flags. It receives those given, as a dict."""
 
     def decorate(command: Command) -> Command:
@@ -45,7 +48,7 @@ def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
         def wrapper(**arguments: Any) -> None:
             values = {flag: arguments.pop(flag) for flag in flags}
             given = {flag: value for flag, value in values.items() if value is not None}
-            command(**arguments, **{name: given})
+            command(**arguments, **{name: read(given)})
 
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.name != name]
@@ -69,7 +72,9 @@ def flag_group(name: str, flags: Flags) -> Callable[[Command], Command]:
 def engine_flags(*without: str, with_parsers: bool = False) -> Callable[[Command], Command]:
     """Every command needs text, or else sets `skip_tokenizer_init` itself."""
     left_out = {"skip_tokenizer_init", *without, *(() if with_parsers else PARSERS)}
-    return flag_group("engine", flags_of(EngineConfig, left_out))
+    return flag_group(
+        "engine", flags_of(EngineConfig, left_out) | speculation.FLAGS, speculation.read_flags
+    )
 
 
 # Their defaults are those of the model's generation config.

@@ -11,6 +11,7 @@ import typer
 
 from minipaged import checks
 from minipaged.cli.options import engine_flags
+from minipaged.cli.speculation import with_default_speculation
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
 logger = logging.getLogger("minipaged")
@@ -61,6 +62,7 @@ def serve(
         from minipaged.serve.intake import Intake
         from minipaged.serve.protocol import Tokenize
 
+        engine = with_default_speculation(model, engine)
         llm = AsyncLLM(model, max_num_queued_reqs=max_num_queued_reqs, **engine)
         try:
             intake = Intake(llm.validator, served_model_name or [model], template)

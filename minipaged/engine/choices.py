@@ -1,5 +1,6 @@
 """A request for `n` sampled answers, its choices: what each has generated, and when it stops."""
 
+import copy
 from dataclasses import dataclass
 
 from minipaged.engine.request import BaseRequest, Branch
@@ -83,6 +84,20 @@ class Choice(Branch):
         elif num_generated < params.min_tokens:
             row.banned = request.end_token_ids
         return row
+
+    def most_draft_tokens(self) -> int:
+        # A user's logits processor may have state, so it must not see tokens that get rejected.
+        if not self.num_generated or self.request.params.logits_processors:
+            return 0
+        return self.request.max_length - len(self.sequence) - 1  # the step draws one token more
+
+    def assuming(self, token_id: int) -> "Choice | None":
+        if token_id in self.request.end_token_ids:
+            return None
+        ahead = copy.copy(self)
+        ahead.counts = self.counts and self.counts.assuming(token_id)
+        ahead.constraint = self.constraint and self.constraint.assuming(token_id)
+        return None if self.constraint and not ahead.constraint else ahead
 
     def commit(self, samples: list[Sample]) -> None:
         """Append tokens until one ends the answer. An error fails this request and no other."""

@@ -19,15 +19,20 @@ from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.runner import Runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.sequence import Chunk, Sequence
+from minipaged.speculation.draft import Draft
+from minipaged.speculation.speculator import Speculator
 
 
 class Engine:
     """For one thread at a time. `api/shared_engine.py` lets many callers share it."""
 
-    def __init__(self, validator: Validator, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(
+        self, validator: Validator, scheduler: Scheduler, runner: Runner, speculator: Speculator
+    ) -> None:
         self.validator = validator
         self.scheduler = scheduler
         self.runner = runner
+        self.speculator = speculator  # it makes no drafts unless speculation is on
         self.listeners: list[Callable[[Stepped], None]] = []
         self.requests: dict[str, BaseRequest] = {}
         self.branches: dict[Sequence, Branch] = {}
@@ -51,12 +56,15 @@ class Engine:
             moves = self.scheduler.blocks.take_moves()
             self.runner.mover.move(moves)
             if chunks:
-                self._commit(chunks, moves, self._execute(chunks))
+                self.executing = chunks
+                with self.speculator.drafting(chunks, self.branches) as drafts:
+                    self._commit(chunks, moves, self._execute(chunks, drafts))
 
-    def _execute(self, chunks: list[Chunk]) -> StepResult:
-        self.executing = chunks
+    def _execute(self, chunks: list[Chunk], drafts: dict[Sequence, Draft]) -> StepResult:
         with defer_interrupts(unless_repeated=True):  # a user's logits processor may never return
-            result = execute(chunks, self.branches, self.runner, self.scheduler.max_num_seqs)
+            result = execute(
+                chunks, self.branches, self.runner, self.scheduler.max_num_seqs, drafts
+            )
         self.executing = []
         return result
 
@@ -92,6 +100,7 @@ class Engine:
         for branch in request.just_finished:
             if self.branches.pop(branch.sequence, None):  # unless it was never forked
                 self.scheduler.remove(branch.sequence)
+                self.speculator.forget(branch.sequence)
         request.just_finished.clear()
         if request.finished:
             del self.requests[request.request_id]
@@ -151,12 +160,14 @@ class Engine:
     @defer_interrupts()
     def reset_prefix_cache(self) -> None:
         self.scheduler.blocks.reset_prefix_cache()
+        self.speculator.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
-        return collect_stats(self.scheduler, self.runner)
+        return collect_stats(self.scheduler, self.runner, self.speculator)
 
     @defer_interrupts()
     def close(self) -> None:
         self.abort_request(list(self.requests))
         self.runner.close()
+        self.speculator.close()
         self._is_closed = True

@@ -13,6 +13,7 @@ from minipaged.runner import Runner
 from minipaged.sampling.logprobs import BeamRow, PromptRow, best_candidates, score_prompt_tokens
 from minipaged.sampling.sampler import SamplingRow, sample
 from minipaged.sequence import Chunk, Sequence
+from minipaged.speculation.draft import Draft
 
 # Each kind of row, and the function from (rows, their logits, back end) to a result for each.
 READERS: dict[type, Callable[..., list[Any]]] = {
@@ -20,7 +21,8 @@ READERS: dict[type, Callable[..., list[Any]]] = {
     PromptRow: score_prompt_tokens,
     BeamRow: best_candidates,
 }
-PROMPT_ROWS_AT_ONCE = 64  # a row of logits is as wide as the vocabulary: keep few of them alive
+ROWS_AT_ONCE = 64  # a row of logits is as wide as the vocabulary: keep few of them alive
+NO_DRAFTS: Mapping[Sequence, Draft] = {}
 
 
 class StepResult(NamedTuple):
@@ -29,7 +31,11 @@ class StepResult(NamedTuple):
 
 
 def execute(
-    chunks: list[Chunk], branches: Mapping[Sequence, Branch], runner: Runner, max_rows: int
+    chunks: list[Chunk],
+    branches: Mapping[Sequence, Branch],
+    runner: Runner,
+    max_rows: int,
+    drafts: Mapping[Sequence, Draft] = NO_DRAFTS,
 ) -> StepResult:
     hidden = runner.run(chunks)  # [tokens, hidden]
 
@@ -38,7 +44,7 @@ def execute(
     for chunk in chunks:
         branch, end = branches[chunk.sequence], end + chunk.end - chunk.start
         for position in chunk.logits_positions():
-            row = branch.row_at(position)
+            row = (drafts[chunk.sequence] if chunk.draft_ids else branch).row_at(position)
             wanted[type(row)].append((end - (chunk.end - position), branch, row))
             if type(row) is SamplingRow:  # the end of one prompt gives n first tokens
                 for sibling in branch.request.unforked:
@@ -47,11 +53,13 @@ def execute(
     result = StepResult({}, {})
     for kind, entries in wanted.items():
         found = result.prompt_logprobs if kind is PromptRow else result.samples
-        at_once = PROMPT_ROWS_AT_ONCE if kind is PromptRow else max_rows
+        at_once = ROWS_AT_ONCE if kind is PromptRow else max(max_rows, ROWS_AT_ONCE)
         for first in range(0, len(entries), at_once):
             part = entries[first : first + at_once]
             logits = runner.logits(hidden, [index for index, _, _ in part])
             values = READERS[kind]([row for _, _, row in part], logits, runner.backend)
             for (_, branch, _), value in zip(part, values, strict=True):
                 found.setdefault(branch, []).append(value)
+    for sequence, draft in drafts.items():
+        result.samples[branches[sequence]] = draft.verify(result.samples[branches[sequence]])
     return result

@@ -70,6 +70,13 @@ class Branch:
         """What it wants from the logits at this position. Changes nothing."""
         raise NotImplementedError
 
+    def most_draft_tokens(self) -> int:
+        return 0
+
+    def assuming(self, token_id: int) -> "Branch | None":
+        """A copy that draws as it would after this token. None if no token could follow that."""
+        raise NotImplementedError
+
     def commit(self, samples: list[Any]) -> None:
         raise NotImplementedError
 

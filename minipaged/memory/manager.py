@@ -75,6 +75,17 @@ class BlockManager:
         table += [self._allocate() for _ in range(missing)]
         return True
 
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Room for draft tokens after the known ones, up to `length`. It takes only free blocks."""
+        while len(sequence.block_table) * self.block_size < length and self.pool.num_free:
+            sequence.block_table.append(self._allocate())
+        return len(sequence.block_table) * self.block_size >= length
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give back the blocks that only rejected draft tokens needed."""
+        while (len(sequence.block_table) - 1) * self.block_size >= len(sequence):
+            self.pool.release(sequence.block_table.pop(), keep_contents=False)
+
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """The child's computed tokens are the parent's, so it points at the same blocks."""
         for block in parent.block_table:

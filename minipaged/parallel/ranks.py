@@ -26,6 +26,7 @@ from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
 from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype
+from minipaged.runner.sizing import NO_DRAFT, DraftBytes
 from minipaged.runner.startup import start_runner
 
 START_SECONDS = 300  # for a worker's imports; loading the weights has no limit
@@ -41,6 +42,7 @@ class Launch:
     device: torch.device  # the first on this machine
     token_budget: int
     max_model_len: int
+    draft: DraftBytes = NO_DRAFT  # a draft model is not split: rank 0 runs it
 
     def join(
         self, store: Any, rank: int, local_rank: int, local_ranks: int, on_loss: Callable[[], None]
@@ -59,7 +61,7 @@ class Launch:
                 raise ValueError("The ranks were started with different models or options.")
             share = Share(shape, rank, size, group.all_reduce)
             mine = ShardedPretrained(**vars(self.pretrained), share=share)
-            sizes = self.token_budget, self.max_model_len
+            sizes = self.token_budget, self.max_model_len, self.draft
             options: Any = {"local_ranks": local_ranks, "agree": group.all_reduce_min}
             return start_runner(self.config, mine, device, *sizes, **options), group
         except BaseException:
@@ -80,6 +82,7 @@ def start_ranks(
     device: torch.device,
     token_budget: int,
     max_model_len: int,
+    draft: DraftBytes = NO_DRAFT,
 ) -> Runner:
     """Returns on rank 0 alone. Under torchrun, the other ranks serve it here, and then exit."""
     size, most = config.tensor_parallel_size, ModelShape.from_config(pretrained.config).kv_heads
@@ -89,7 +92,7 @@ def start_ranks(
             f"tensor_parallel_size can be from 1 to {most}."
         )
     config = dataclasses.replace(config, dtype=str(choose_dtype(config, device, pretrained.config)))
-    launch = Launch(config, pretrained, device, token_budget, max_model_len)
+    launch = Launch(config, pretrained, device, token_budget, max_model_len, draft)
     is_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size
     if device.type == "cuda" and (device.index or 0) + local_ranks > torch.cuda.device_count():
@@ -170,7 +173,8 @@ def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
 
 
 def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
-    origin, config = launch.pretrained.origin, dataclasses.replace(launch.config, tokenizer=None)
+    origin = launch.pretrained.origin
+    config = dataclasses.replace(launch.config, tokenizer=None, speculative_config=None)
     if isinstance(origin, Source):
         name, config.revision = origin.name, origin.revision
     else:  # a model in our memory reaches the workers as a file

@@ -95,8 +95,11 @@ def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dty
     if dtype == torch.float32:
         return torch.float16 if config.quantization else dtype
     # Our CPU kernels widen K/V to float32, so float16's three more bits of precision are free.
-    is_widened = device.type == "cpu" and config.attention_backend in ("auto", "cpu")
-    return torch.float16 if is_widened else dtype
+    return torch.float16 if uses_cpu_kernels(config, device) else dtype
+
+
+def uses_cpu_kernels(config: EngineConfig, device: torch.device) -> bool:
+    return device.type == "cpu" and config.attention_backend in ("auto", "cpu")
 
 
 def choose_backend(

@@ -22,20 +22,27 @@ Recorder = Callable[[Forward], Forward]  # from a function to the replay of its 
 
 GPU_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 CPU_SIZES = (1, 2, 3, 4)  # here a spare row is not free, and in larger steps Python hardly counts
+CPU_SIZES_WITH_DRAFTS = (*CPU_SIZES, 5, 6, 7, 8)
 
 
 class GraphRunner(Runner):
-    """Replays a graph for a step of decodes alone. Any other step runs eagerly."""
+    """Replays a graph for a step of decodes and their drafts. Any other step runs eagerly."""
 
     def __init__(self, model: Model, num_blocks: int, block_size: int) -> None:
         super().__init__(model, num_blocks, block_size)
         self.replays: dict[int, Forward] = {}
+        self.longest_chunk = 1  # that is replayed
 
     def record_graphs(
-        self, record: Recorder, sizes: tuple[int, ...], most_sequences: int, max_length: int
+        self,
+        record: Recorder,
+        sizes: tuple[int, ...],
+        most_rows: int,
+        max_length: int,
+        longest_chunk: int = 1,
     ) -> None:
         """Raises, and keeps no graph, if recording fails or a replay differs from an eager step."""
-        largest = min(most_sequences, sizes[-1])
+        self.longest_chunk, largest = longest_chunk, min(most_rows, sizes[-1])
         sizes = (*(size for size in sizes if size < largest), largest)
         width = min(-(-max_length // self.block_size), self.num_blocks)
         self.static = spare_rows(largest, width).on(self.backend)
@@ -49,17 +56,24 @@ class GraphRunner(Runner):
             raise
 
     def run(self, chunks: list[Chunk]) -> Array:
-        size = min((size for size in self.replays if size >= len(chunks)), default=None)
+        rows = sum(map(len, chunks))
+        size = min((size for size in self.replays if size >= rows), default=None)
         with on_device(self.backend.device):
-            if size is None or any(len(chunk) > 1 for chunk in chunks):
+            if size is None or max(map(len, chunks)) > self.longest_chunk:
                 return super().run(chunks)
-            self._fill_buffers(flatten(chunks, self.block_size), size)
-            return self.replays[size]()[: len(chunks)]
+            batch = flatten(chunks, self.block_size)
+            # Our CPU attention takes any chunks, but Triton's was recorded for decodes.
+            if rows > len(chunks) and self.backend.name != "cpu":
+                batch = as_decodes(batch)
+            self._fill_buffers(batch, size)
+            return self.replays[size]()[:rows]
 
     def _fill_buffers(self, batch: Batch, size: int) -> None:
         padded = spare_rows(size, batch.block_tables.shape[1])
         for target, rows in zip(padded, batch, strict=True):
             target[: len(rows)] = rows
+        # Where a sequence has several rows, the spare sequences after it have none.
+        np.maximum.accumulate(padded.query_starts, out=padded.query_starts)
         # Table columns past this batch's width keep old numbers, which no context length reaches.
         for buffer, new in zip(self.static, padded.on(self.backend), strict=True):
             buffer[tuple(map(slice, new.shape))] = new
@@ -90,6 +104,15 @@ def spare_rows(count: int, table_width: int) -> Batch:
         query_starts=np.arange(count + 1, dtype=np.int64),
         context_lens=np.zeros(count, np.int64),
         block_tables=np.zeros((count, table_width), np.int64),
+    )
+
+
+def as_decodes(batch: Batch) -> Batch:
+    """Each row becomes a sequence that ends with it. All K/V is stored before any is read."""
+    return batch._replace(
+        query_starts=np.arange(len(batch.positions) + 1, dtype=np.int64),
+        context_lens=batch.positions + 1,
+        block_tables=batch.block_tables.repeat(np.diff(batch.query_starts), axis=0),
     )
 
 

@@ -66,6 +66,7 @@ def flatten(chunks: list[Chunk], block_size: int) -> Batch:
         flat_tables.fromlist(table)
         flat_tables.fromlist(padding[len(table) :])
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
+        token_ids += chunk.draft_ids
         query_starts.append(len(token_ids))
     tables = np.frombuffer(flat_tables, np.int64).reshape(len(chunks), -1)
     starts = np.array(query_starts, np.int64)

@@ -1,6 +1,7 @@
 """How many blocks the KV pool gets."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 
@@ -18,20 +19,35 @@ GPU_MARGIN = 512 * 2**20  # for CUDA graphs, and for gaps between allocations
 DEFAULT_SWAP_BYTES = 4 * 2**30
 
 
-def cpu_budget(local_ranks: int) -> tuple[int, int]:
+class DraftBytes(NamedTuple):
+    """What a draft model will take. Its pool gets as many blocks as the model's."""
+
+    weights: int = 0
+    per_token: int = 0
+
+
+NO_DRAFT = DraftBytes()
+
+
+def cpu_budget(local_ranks: int, draft_weight_bytes: int = 0) -> tuple[int, int]:
     """The bytes that the pool gets by default, and the most that it may be given."""
-    available = available_memory() // local_ranks
+    available = max(0, available_memory() - draft_weight_bytes) // local_ranks
     return available // 4, available
 
 
 def gpu_budget(
-    config: EngineConfig, model: Model, weight_bytes: int, token_budget: int, max_model_len: int
+    config: EngineConfig,
+    model: Model,
+    weight_bytes: int,
+    token_budget: int,
+    max_model_len: int,
+    draft_weight_bytes: int = 0,
 ) -> tuple[int, int]:
     """As `cpu_budget`. What the largest step needs is measured, by running one."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run_largest_step(model, config, token_budget, max_model_len)
-    reserve = torch.cuda.max_memory_allocated() - before + GPU_MARGIN
+    reserve = torch.cuda.max_memory_allocated() - before + GPU_MARGIN + draft_weight_bytes
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     our_share = int(total * config.gpu_memory_utilization) - weight_bytes
@@ -58,9 +74,15 @@ def run_largest_step(
 
 
 def choose_num_blocks(
-    config: EngineConfig, model: Model, max_model_len: int, default_bytes: int, most_bytes: int
+    config: EngineConfig,
+    model: Model,
+    max_model_len: int,
+    default_bytes: int,
+    most_bytes: int,
+    draft_bytes_per_token: int = 0,
 ) -> int:
-    block_bytes = config.block_size * model.shape.kv_bytes_per_token(model.backend.kv_dtype)
+    token_bytes = model.shape.kv_bytes_per_token(model.backend.kv_dtype) + draft_bytes_per_token
+    block_bytes = config.block_size * token_bytes
     if config.num_blocks:
         num_blocks = config.num_blocks
     elif config.kv_cache_memory_bytes:

@@ -13,13 +13,14 @@ from minipaged.models.source import Source
 from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
 from minipaged.runner.graphs import (
     CPU_SIZES,
+    CPU_SIZES_WITH_DRAFTS,
     GPU_SIZES,
     GraphRunner,
     cuda_graph_recorder,
     on_device,
 )
 from minipaged.runner.runner import Runner
-from minipaged.runner.sizing import choose_num_blocks, cpu_budget, gpu_budget
+from minipaged.runner.sizing import NO_DRAFT, DraftBytes, choose_num_blocks, cpu_budget, gpu_budget
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Draw
 
@@ -30,11 +31,16 @@ def start_runner(
     device: torch.device,
     token_budget: int,
     max_model_len: int,
+    draft: DraftBytes = NO_DRAFT,
     *,
+    is_draft: bool = False,
     local_ranks: int = 1,
     agree: Callable[[int], int] = lambda num_blocks: num_blocks,
 ) -> Runner:
-    """In a split model, `local_ranks` share this machine, and all `agree` on a pool size."""
+    """In a split model, `local_ranks` share this machine, and all `agree` on a pool size.
+
+    Memory is left for a `draft` model, which is started afterwards with `is_draft`.
+    """
     dtype = choose_dtype(config, device, pretrained.config)
     with on_device(device):
         backend = choose_backend(config, device, dtype, ModelShape.from_config(pretrained.config))
@@ -44,14 +50,19 @@ def start_runner(
                     widens = backend.name != "cpu"
                     pretrained.require_memory("The model", dtype, widens, backend.quantized)
                 model = pretrained.load(backend)
-                budget = cpu_budget(local_ranks)
+                budget = cpu_budget(local_ranks, draft.weights)
             else:
                 before = torch.cuda.memory_allocated()
                 model = pretrained.load(backend)
                 agree(0)  # a rank that failed to load is noticed here, and not by NCCL
                 weight_bytes = torch.cuda.memory_allocated() - before
-                budget = gpu_budget(config, model, weight_bytes, token_budget, max_model_len)
-            num_blocks = agree(choose_num_blocks(config, model, max_model_len, *budget))
+                sizes = token_budget, max_model_len
+                budget = gpu_budget(config, model, weight_bytes, *sizes, draft.weights)
+            if is_draft and config.num_blocks:  # both pools were sized with the model's
+                num_blocks = config.num_blocks
+            else:
+                mine = choose_num_blocks(config, model, max_model_len, *budget, draft.per_token)
+                num_blocks = agree(mine)
             runner = GraphRunner(model, num_blocks, config.block_size)
         except torch.OutOfMemoryError as error:
             raise ValueError(
@@ -62,7 +73,11 @@ def start_runner(
             compile_kernels(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
         if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
-            record_graphs(runner, min(config.max_num_seqs, token_budget), max_model_len)
+            # A draft model often has two tokens to catch up on: its last guess, and the model's.
+            speculation = config.speculation
+            longest = 1 + speculation.num_speculative_tokens if speculation else 1 + is_draft
+            most_rows = min(config.max_num_seqs * longest, token_budget)
+            record_graphs(runner, most_rows, max_model_len, longest)
     return runner
 
 
@@ -78,14 +93,17 @@ def compile_kernels(runner: Runner) -> None:
     runner.backend.apply_token_bitmasks(logits, np.zeros(0, np.int64), np.zeros((0, 1), np.uint8))
 
 
-def record_graphs(runner: GraphRunner, most_sequences: int, max_model_len: int) -> None:
-    backend = runner.backend
+def record_graphs(
+    runner: GraphRunner, most_rows: int, max_model_len: int, longest_chunk: int = 1
+) -> None:
+    backend, limits = runner.backend, (most_rows, max_model_len, longest_chunk)
     try:
         if backend.name == "cpu":
             from minipaged_kernels.cpu import record
 
-            runner.record_graphs(record, CPU_SIZES, most_sequences, max_model_len)
+            sizes = CPU_SIZES_WITH_DRAFTS if longest_chunk > 2 else CPU_SIZES
+            runner.record_graphs(record, sizes, *limits)
         elif backend.name == "triton" and backend.device.type == "cuda":
-            runner.record_graphs(cuda_graph_recorder(), GPU_SIZES, most_sequences, max_model_len)
+            runner.record_graphs(cuda_graph_recorder(), GPU_SIZES, *limits)
     except Exception as error:
         fall_back(f"Graphs cannot be used ({summarise(error)})", "Running without them")

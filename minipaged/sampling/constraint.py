@@ -6,6 +6,7 @@ preempted answer keeps its place, and a grammar that fails harms only its own re
 A set of tokens is a Python integer with one bit for each token, so `&` intersects two sets.
 """
 
+import copy
 import math
 import time
 from collections import defaultdict
@@ -47,6 +48,12 @@ class MaskRules:
         self.allowed = _bits_of(listed) if listed else (1 << vocab_size) - 1
         self.allowed &= ~_bits_of(always_banned)
         self._saved_seconds = MOST_SAVED_SECONDS
+
+    def for_drafts(self) -> "MaskRules":
+        """A draft's masks are not charged to the request, and have no saved time to spend."""
+        rules = copy.copy(self)
+        rules._saved_seconds = 0
+        return rules
 
     def charge_for_mask(self, seconds: float) -> None:
         earned = self._saved_seconds + SECONDS_PER_MASK
@@ -90,6 +97,18 @@ class Constraint:
         # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
         has_nothing_to_draw = self.is_satisfied and not self._allowed
         return has_nothing_to_draw or (is_last and self._is_complete)
+
+    def assuming(self, token_id: int) -> "Constraint | None":
+        """A copy that has advanced by a draft token. None if the draft should stop before it."""
+        if not self._allowed >> token_id & 1:
+            return None
+        ahead = copy.copy(self)
+        ahead.rules, ahead._output = self.rules.for_drafts(), list(self._output)
+        ahead._matcher = self._matcher and self._matcher.deep_copy()
+        try:
+            return None if ahead.advance(token_id, is_last=False) else ahead
+        except ConstraintError:  # if the token is really drawn, its commit meets the error again
+            return None
 
     def _update(self, grammar_bitmask: bytes | None) -> None:
         rules, allowed = self.rules, self.rules.allowed

@@ -1,5 +1,6 @@
 """Changing the logits of listed tokens: biases, and the three penalties."""
 
+import copy
 from array import array
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -34,6 +35,13 @@ class TokenCounts:
             if at == self._from_prompt or self.seen[at] != token_id:
                 self.seen.append(token_id)
         self.times_in_output[self._index[token_id]] += 1
+
+    def assuming(self, token_id: int) -> "TokenCounts":
+        """A copy that has also counted a draft token."""
+        ahead = copy.copy(self)
+        vars(ahead).update({name: copy.copy(value) for name, value in vars(self).items()})
+        ahead.add(token_id)
+        return ahead
 
 
 PenalisedRows = dict[int, tuple[SamplingParams, TokenCounts]]  # by row, in rising order

@@ -34,8 +34,9 @@ class Metrics:
         self.queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
         self.hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.drafts = counter("spec_decode_num_drafts", "Drafts verified.")
         self.first_token = histogram("time_to_first_token", "From arrival to the first token.")
-        self.between_tokens = histogram("inter_token_latency", "Between two tokens of an answer.")
+        self.between_tokens = histogram("inter_token_latency", "Between an answer's steps.")
         self.latency = histogram("e2e_request_latency", "From arrival to the last token.")
         labels = [LABEL, "finished_reason"]
         self.ended = Counter("minipaged:request_success", "Answers.", labels, registry=registry)
@@ -45,6 +46,10 @@ class Metrics:
     def on_step(self, event: Stepped) -> None:
         now = time.monotonic()
         self.generation_tokens.inc(len(event.advanced))
+        for chunk in event.chunks:
+            if chunk.draft_ids:  # then its sequence gained one token or several
+                self.drafts.inc()
+                self.generation_tokens.inc(len(chunk.sequence) - chunk.start - 2)
         for choice in event.advanced:
             if choice in self._last_token:
                 self.between_tokens.observe(now - self._last_token[choice])
@@ -66,6 +71,13 @@ class Metrics:
             (GaugeMetricFamily, "num_requests_waiting", "Sequences without one.", stats.waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "Blocks held; 1 is all.", used),
             (CounterMetricFamily, "num_preemptions", "Preemptions.", stats.preemptions),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Guesses.", stats.draft_tokens),
+            (
+                CounterMetricFamily,
+                "spec_decode_num_accepted_tokens",
+                "Right guesses.",
+                stats.accepted_tokens,
+            ),
         ]:
             family = kind(f"minipaged:{name}", meaning, labels=[LABEL])
             family.add_metric([self.model], value)

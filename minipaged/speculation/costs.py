@@ -1,0 +1,62 @@
+"""What a draft token costs, and whether it is worth that."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minipaged.runner import Runner
+from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels import Draw
+
+MEASURED_ROWS = {"cpu": 16, "cuda": 512}  # enough for a pass to be compute-bound
+TRIES = 3
+LEAST_CHANCE = 0.12  # even a memory-bound pass spends something on a row's attention and sampling
+
+
+class PassTime(NamedTuple):
+    """A roofline with a rounded corner: memory-bound for few rows, and compute-bound for many."""
+
+    memory_seconds: float  # to read the weights
+    row_seconds: float  # for one row's arithmetic
+
+    def __call__(self, rows: int) -> float:
+        return math.cbrt(self.memory_seconds**3 + (self.row_seconds * rows) ** 3)
+
+
+def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
+    """It writes into block 0, so call it before the first request."""
+
+    def seconds(rows: int) -> float:
+        chunks = [Chunk(Sequence([0], block_table=[0]), 0, 1)] * rows
+        start = time.perf_counter()
+        logits = runner.logits(runner.run(chunks), list(range(rows)))
+        runner.backend.sample(logits, [Draw(0, logits.shape[1], 1, 0, 0)] * rows)  # waits for a GPU
+        return time.perf_counter() - start
+
+    rows = max(2, min(MEASURED_ROWS[runner.backend.device.type], most_rows))
+    tries = [(seconds(1), seconds(rows)) for _ in range(TRIES)]
+    one, many = map(min, zip(*tries, strict=True))
+    # However the clock was disturbed, a row costs something, and less than a pass of its own.
+    row_seconds = math.cbrt((many**3 - one**3) / (rows**3 - 1))
+    row_seconds = min(max(row_seconds, one / rows / 4), one / 2)
+    return PassTime(math.cbrt(one**3 - row_seconds**3), row_seconds)
+
+
+@dataclass
+class StepEstimate:
+    """The step that is being planned. Drafts may only raise its expected tokens per second."""
+
+    pass_time: PassTime
+    rows: int
+    tokens: float  # a known token counts 1, and a draft token its chance of being accepted
+    drafting_seconds: float = 0.0
+
+    def gains_from_a_row(self, chance: float, seconds_to_guess: float = 0.0) -> bool:
+        now = self.pass_time(self.rows) + self.drafting_seconds
+        then = self.pass_time(self.rows + 1) + self.drafting_seconds + seconds_to_guess
+        return chance >= LEAST_CHANCE and (self.tokens + chance) * now > self.tokens * then
+
+    def add_row(self, chance: float) -> None:
+        self.rows += 1
+        self.tokens += chance

@@ -1,0 +1,130 @@
+"""From a `speculative_config` to a speculator: check the draft model, load it, and time both."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from minipaged.config import EngineConfig, SpeculativeConfig
+from minipaged.memory.manager import BlockManager
+from minipaged.models.base import ModelShape
+from minipaged.models.loading import Pretrained
+from minipaged.models.rope import context_limit
+from minipaged.models.source import Source
+from minipaged.models.support import count_parameters
+from minipaged.runner import Runner
+from minipaged.runner.devices import choose_dtype, choose_kv_dtype, uses_cpu_kernels
+from minipaged.runner.sizing import DraftBytes
+from minipaged.runner.startup import start_runner
+from minipaged.speculation.costs import measure_pass_time
+from minipaged.speculation.draft import Proposer
+from minipaged.speculation.draft_model import DraftModelProposer
+from minipaged.speculation.ngram import NgramProposer
+from minipaged.speculation.speculator import Speculator
+from minipaged.text.tokenizer import NoTokenizerError, Tokenizer, load_tokenizer
+
+logger = logging.getLogger("minipaged")
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """A draft model's description, checked. The target's pool is sized before this is loaded."""
+
+    pretrained: Pretrained
+    config: EngineConfig
+    device: torch.device
+
+    def bytes(self) -> DraftBytes:
+        config, description = self.config, self.pretrained.config
+        dtype = choose_dtype(config, self.device, description)
+        kv_dtype = choose_kv_dtype(config, self.device, dtype)
+        weights = self.pretrained.loaded_bytes(
+            count_parameters(description), dtype, widens=True, quantized=bool(config.quantization)
+        )
+        per_token = ModelShape.from_config(description).kv_bytes_per_token(kv_dtype)
+        return DraftBytes(int(weights), per_token)
+
+
+def open_draft_model(
+    config: EngineConfig, target: Pretrained, tokenizer: Tokenizer | None, device: torch.device
+) -> DraftModel | None:
+    if not config.speculation or (model := config.speculation.model) is None:
+        return None
+    pretrained = Pretrained.open(model, None, config.trust_remote_code)
+    if difference := vocabulary_difference(pretrained, target, tokenizer):
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.name_or_path
+        raise ValueError(
+            f"The draft model {name or type(model).__name__!r} has another vocabulary: "
+            f"{difference}. Choose a small model of the same family."
+        )
+    # Its errors cannot change a token, so where our int8 kernels run, it uses those.
+    own_config = dataclasses.replace(
+        config,
+        speculative_config=None,
+        quantization="int8" if uses_cpu_kernels(config, device) else config.quantization,
+        kv_cache_memory_bytes=None,
+        tensor_parallel_size=1,
+    )
+    return DraftModel(pretrained, own_config, device)
+
+
+def vocabulary_difference(
+    draft: Pretrained, target: Pretrained, tokenizer: Tokenizer | None
+) -> str | None:
+    """With both tokenizers, the models may differ in added tokens and in padding, as Qwen's do."""
+    if tokenizer is not None and (own := _find_tokenizer(draft)) is not None:
+        added = {*own.get_added_vocab().values(), *tokenizer.get_added_vocab().values()}
+        ours, theirs = (
+            {i: text for text, i in each.get_vocab().items() if i not in added}
+            for each in (own, tokenizer)
+        )
+        for i in sorted({i for i, _ in ours.items() ^ theirs.items()}):
+            return f"its token {i} is {ours.get(i)!r}, and the model's is {theirs.get(i)!r}"
+    elif (size := draft.config.vocab_size) != target.config.vocab_size:
+        return f"it has {size:,} tokens, and the model has {target.config.vocab_size:,}"
+    return None
+
+
+def _find_tokenizer(pretrained: Pretrained) -> Any:
+    origin = pretrained.origin
+    if not isinstance(origin, Source):
+        if not origin.name_or_path:
+            return None
+        origin = Source(origin.name_or_path, None, False)
+    try:
+        return load_tokenizer(origin)
+    except NoTokenizerError:
+        return None
+
+
+def start_speculator(
+    speculation: SpeculativeConfig | None,
+    draft: DraftModel | None,
+    runner: Runner,
+    blocks: BlockManager,
+    token_budget: int,
+    max_model_len: int,
+) -> Speculator:
+    if speculation is None:
+        return Speculator(blocks, token_budget)
+    shortest, longest = speculation.lookup_sizes
+    proposers: list[Proposer] = [NgramProposer(shortest, longest)]
+    pass_time = measure_pass_time(runner, token_budget)
+    if draft:
+        max_length = min(max_model_len, context_limit(draft.pretrained.config)[0])
+        config = dataclasses.replace(draft.config, num_blocks=runner.num_blocks)
+        own = start_runner(
+            config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
+        )
+        own_time = measure_pass_time(own, token_budget)
+        vocab_size = runner.model.shape.vocab_size
+        proposers.append(
+            DraftModelProposer(own, own_time, blocks, vocab_size, max_length, token_budget)
+        )
+        share = own_time(1) / pass_time(1)
+        logger.info(f"A pass of the draft model takes {share:.0%} of the time of the model's.")
+    most_tokens = speculation.num_speculative_tokens
+    return Speculator(blocks, token_budget, proposers, most_tokens, pass_time)
