@@ -1,6 +1,6 @@
 """Prompts for measuring speculation, which random token ids would flatter. They are our own."""
 
-LOOP_NGRAM, LOOP_SHARE = 8, 0.25
+LOOP_WORDS, LOOP_SHARE = 6, 0.25
 
 OPEN_QUESTIONS = [
     "Why is the sky blue during the day but red at sunset?",
@@ -85,7 +85,8 @@ of green paint to Glasgow, and 8 wooden ladders to Norwich.""",
 TEXT_WORKLOADS = {"open-questions": OPEN_QUESTIONS, "edits": EDITS}
 
 
-def is_loop(token_ids: list[int]) -> bool:
-    """Whether much of an answer repeats the answer itself. Any lookup predicts that perfectly."""
-    ngrams = [tuple(token_ids[i : i + LOOP_NGRAM]) for i in range(len(token_ids) - LOOP_NGRAM + 1)]
-    return len(set(ngrams)) < (1 - LOOP_SHARE) * len(ngrams)
+def is_loop(answer: str) -> bool:
+    """Whether much of an answer repeats the answer itself. A lookup predicts that too easily."""
+    words = answer.split()  # not tokens, which differ as a loop's indentation grows
+    runs = [tuple(words[i : i + LOOP_WORDS]) for i in range(len(words) - LOOP_WORDS + 1)]
+    return len(set(runs)) < (1 - LOOP_SHARE) * len(runs)

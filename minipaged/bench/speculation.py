@@ -56,7 +56,8 @@ class Comparison:
     def run(self, texts: list[str], repeats: int) -> TextResult:
         prompts = list(map(self._encode, texts))
         answers = [self._generate(PLAIN, prompt) for prompt in prompts]  # also a warm-up
-        kept = [pair for pair in zip(prompts, answers, strict=True) if not is_loop(pair[1])]
+        decode = self.llms[PLAIN].get_tokenizer().decode
+        kept = [pair for pair in zip(prompts, answers, strict=True) if not is_loop(decode(pair[1]))]
         if not kept:
             raise ValueError("Every answer is a loop, so there is nothing to measure.")
         systems = [*self.llms, *self.servers]

@@ -6,6 +6,7 @@ with sampling. The last case is the worst: there is always a match, and it is al
 
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
 import typer
 
@@ -21,7 +22,7 @@ MISLEADING_LENGTH, MISLEADING_MATCH = 192, 3
 
 def mixed(llm: LLM, temperature: float) -> Requests:
     jobs = WORKLOADS["mixed"].jobs(llm.engine.validator.vocab_size, seed=0)
-    sampling = {"temperature": temperature, "seed": 0, "ignore_eos": True}
+    sampling: dict[str, Any] = {"temperature": temperature, "seed": 0, "ignore_eos": True}
     return [(prompt, SamplingParams(max_tokens=length, **sampling)) for prompt, length in jobs]
 
 

@@ -100,7 +100,8 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk to a chat model."""
-    SamplingParams(**(sampling := sampling | {"max_tokens": max_tokens}))  # before any download
+    sampling |= {"max_tokens": max_tokens}
+    SamplingParams(**sampling)  # a bad flag should not cost a download
     llm, params = load(model, with_default_speculation(model, engine), sampling)
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")

@@ -10,7 +10,7 @@ from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Draw
 
 MEASURED_ROWS = {"cpu": 16, "cuda": 512}  # enough for a pass to be compute-bound
-TRIES = 3
+FEWEST_TRIES, MOST_TRIES, SECONDS_FOR_TRIES = 3, 12, 1.0  # the fastest try counts
 LEAST_CHANCE = 0.12  # even a memory-bound pass spends something on a row's attention and sampling
 
 
@@ -35,7 +35,9 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
         return time.perf_counter() - start
 
     rows = max(2, min(MEASURED_ROWS[runner.backend.device.type], most_rows))
-    tries = [(seconds(1), seconds(rows)) for _ in range(TRIES)]
+    tries: list[tuple[float, float]] = []
+    while len(tries) < (MOST_TRIES if sum(map(sum, tries)) < SECONDS_FOR_TRIES else FEWEST_TRIES):
+        tries.append((seconds(1), seconds(rows)))
     one, many = map(min, zip(*tries, strict=True))
     # However the clock was disturbed, a row costs something, and less than a pass of its own.
     row_seconds = math.cbrt((many**3 - one**3) / (rows**3 - 1))

@@ -58,7 +58,7 @@ class Draft:
         return samples[: accepted + 1]
 
 
-class Proposer(Protocol):
+class Proposer(Hashable, Protocol):
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         """The next token of each draft, where it has one to offer."""
 

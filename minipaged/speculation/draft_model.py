@@ -21,7 +21,7 @@ from minipaged.speculation.costs import PassTime
 from minipaged.speculation.draft import Draft, Guess, common_length
 
 # How often a guess is right, if the draft model gave it a probability under 0.2, under 0.4, ...
-PRIORS = (0.3, 0.45, 0.65, 0.8, 0.95)
+PRIORS = (0.15, 0.4, 0.6, 0.8, 0.97)
 
 
 @dataclass(eq=False)
