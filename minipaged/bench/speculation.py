@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.table import Table
@@ -19,13 +19,22 @@ OURS, PLAIN = "minipaged", "no speculation"
 
 
 @dataclass(frozen=True)
+class Reply:
+    tokens: int
+    seconds: float
+    token_ids: list[int] = field(default_factory=list)  # a server reports none of these three
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class TextResult:
     requests: int
     loops: int  # answers that were left out
     prompt_tokens: int
     output_tokens: int
     same_answers: int  # with speculation and without
-    draft_tokens: int  # in one round
+    draft_tokens: int  # in the first round
     accepted_tokens: int
     tokens_per_second: dict[str, list[float]]  # of each system, in each round
 
@@ -54,42 +63,39 @@ class Comparison:
         self.sampling: dict[str, Any] = {"temperature": temperature, "seed": seed}
 
     def run(self, texts: list[str], repeats: int) -> TextResult:
-        prompts = list(map(self._encode, texts))
-        answers = [self._generate(PLAIN, prompt) for prompt in prompts]  # also a warm-up
-        decode = self.llms[PLAIN].get_tokenizer().decode
-        kept = [pair for pair in zip(prompts, answers, strict=True) if not is_loop(decode(pair[1]))]
+        systems = [*self.llms, *self.servers]
+        for system in systems:  # a warm-up
+            self._ask(system, self._encode("Hello!"))
+        prompts, decode = list(map(self._encode, texts)), self.llms[PLAIN].get_tokenizer().decode
+        rounds = [
+            [
+                {name: self._ask(name, prompt) for name in random.sample(systems, len(systems))}
+                for prompt in prompts
+            ]
+            for _ in range(repeats)
+        ]
+        first = rounds[0]
+        kept = [i for i, each in enumerate(first) if not is_loop(decode(each[PLAIN].token_ids))]
         if not kept:
             raise ValueError("Every answer is a loop, so there is nothing to measure.")
-        systems = [*self.llms, *self.servers]
-        for system in systems:
-            ask = self._ask_server if system in self.servers else self._generate
-            ask(system, self._encode("Hello!"))
 
-        before, differing = self.llms[OURS].engine.stats(), set()
-        speeds: dict[str, list[float]] = {system: [] for system in systems}
-        for _ in range(repeats):
-            tokens, seconds = dict.fromkeys(systems, 0), dict.fromkeys(systems, 0.0)
-            for number, (prompt, answer) in enumerate(kept):
-                for system in random.sample(systems, len(systems)):
-                    start = time.perf_counter()
-                    if system in self.servers:
-                        tokens[system] += self._ask_server(system, prompt)
-                    else:
-                        tokens[system] += len(ours := self._generate(system, prompt))
-                        differing |= {number} if ours != answer else set()
-                    seconds[system] += time.perf_counter() - start
-            for system in systems:
-                speeds[system].append(tokens[system] / seconds[system])
-        after = self.llms[OURS].engine.stats()
+        def speed(replies: list[Reply]) -> float:
+            return sum(each.tokens for each in replies) / sum(each.seconds for each in replies)
+
+        def is_unchanged(i: int) -> bool:
+            return all(each[i][OURS].token_ids == each[i][PLAIN].token_ids for each in rounds)
+
         return TextResult(
             requests=len(kept),
             loops=len(texts) - len(kept),
-            prompt_tokens=sum(len(prompt) for prompt, _ in kept),
-            output_tokens=sum(len(answer) for _, answer in kept),
-            same_answers=len(kept) - len(differing),
-            draft_tokens=(after.draft_tokens - before.draft_tokens) // repeats,
-            accepted_tokens=(after.accepted_tokens - before.accepted_tokens) // repeats,
-            tokens_per_second=speeds,
+            prompt_tokens=sum(len(prompts[i]) for i in kept),
+            output_tokens=sum(first[i][OURS].tokens for i in kept),
+            same_answers=sum(map(is_unchanged, kept)),
+            draft_tokens=sum(first[i][OURS].draft_tokens for i in kept),
+            accepted_tokens=sum(first[i][OURS].accepted_tokens for i in kept),
+            tokens_per_second={
+                name: [speed([each[i][name] for i in kept]) for each in rounds] for name in systems
+            },
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -99,19 +105,22 @@ class Comparison:
         messages = [{"role": "user", "content": text}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    def _generate(self, system: str, prompt: list[int]) -> list[int]:
+    def _ask(self, system: str, prompt: list[int]) -> Reply:
+        start = time.perf_counter()
+        if server := self.servers.get(system):  # its answer may be another than ours
+            reply = server.stream(Job(prompt, MAX_TOKENS), ignore_eos=False, **self.sampling)
+            if reply.status != 200:
+                raise ValueError(f"{system} did not answer: {reply.text}")
+            return Reply(reply.tokens, time.perf_counter() - start)
         llm, params = self.llms[system], SamplingParams(max_tokens=MAX_TOKENS, **self.sampling)
         llm.reset_prefix_cache()
+        before = llm.engine.stats()
         (result,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-        return result.outputs[0].token_ids
-
-    def _ask_server(self, system: str, prompt: list[int]) -> int:
-        """How many tokens it wrote. Its answer may be another than ours."""
-        job = Job(prompt, MAX_TOKENS)
-        reply = self.servers[system].stream(job, ignore_eos=False, **self.sampling)
-        if reply.status != 200:
-            raise ValueError(f"{system} did not answer: {reply.text}")
-        return reply.tokens
+        seconds, after = time.perf_counter() - start, llm.engine.stats()
+        drafted = after.draft_tokens - before.draft_tokens
+        accepted = after.accepted_tokens - before.accepted_tokens
+        token_ids = result.outputs[0].token_ids
+        return Reply(len(token_ids), seconds, token_ids, drafted, accepted)
 
 
 def text_table(name: str, result: TextResult) -> Table:
