@@ -795,8 +795,4 @@ print(f"The first record took {passes} passes. {known} of them wrote text that t
 # prompt. And by lesson 9's roofline, a pass over a few tokens need take no longer than a pass over
 # one. *Speculative decoding* uses that room: it guesses the next few tokens, and checks them all in
 # one pass. Each position's random number is fixed in advance. So as long as the logits do not
-# depend on the batch, it can do this without changing a single token.
-#
-# You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
-# one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the
-# names.
+# depend on the batch, it can do this without changing a single token. That is lesson 12.

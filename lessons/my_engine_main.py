@@ -38,6 +38,7 @@ def read_options() -> argparse.Namespace:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--prefix-caching", action="store_true", help="after lesson 6")
     either.add_argument("--swap-blocks", type=positive, help="host blocks; after lesson 7")
+    either.add_argument("--speculate", type=positive, help="the longest draft; after lesson 12")
     options = parser.parse_args()
     if not (options.temperature == 0 or options.temperature >= 1e-5) or not 0 < options.top_p <= 1:
         parser.error("--temperature must be 0 or at least 1e-5, and --top-p above 0 and at most 1")
@@ -62,6 +63,11 @@ def build_engine(model: Decoder, options: argparse.Namespace) -> Engine:
         from .memory_pressure import Host, SwappingPolicy
 
         policy = SwappingPolicy(memory, cache, Host(model, options.swap_blocks, options.block_size))
+    if options.speculate:
+        from .speculation import SpeculatingEngine, look_up_draft
+
+        propose = partial(look_up_draft, longest=3, count=options.speculate)
+        return SpeculatingEngine(propose, model, cache, memory, policy, options.budget, kernel)
     if options.temperature:
         from .choosing_tokens import SamplingEngine
 

@@ -127,7 +127,7 @@ def test_bench_against_every_peer(tiny_folder, tmp_path):
 def test_lessons_are_copied_out_and_edits_are_kept(tmp_path):
     folder = tmp_path / "new" / "course"
     invoke("lessons", folder)
-    assert len(list(folder.glob("*.ipynb"))) == 12 and not (folder / "solutions").exists()
+    assert len(list(folder.glob("*.ipynb"))) == 13 and not (folder / "solutions").exists()
     edited = folder / "03_block_tables.ipynb"
     edited.write_text("mine")
     assert invoke("lessons", folder, "--solutions").stdout.count("kept yours") == 1

@@ -44,6 +44,9 @@ STAGES = {
     "replicas": lambda: partial(lesson(8).generate, num_replicas=2),
     "packed": lambda: lesson(9).generate,
     "choosing": lambda: partial(lesson(11).generate, budget=5),
+    "speculating": lambda: partial(
+        lesson(12).generate, propose=partial(lesson(12).look_up_draft, longest=2, count=3)
+    ),
 }
 
 
@@ -337,3 +340,23 @@ def test_lesson_11s_mask_gives_hugging_faces_tokens_under_a_regular_expression()
     options = {"do_sample": False, "max_new_tokens": 20, "prefix_allowed_tokens_fn": allowed}
     theirs = model.hf.generate(torch.tensor([job.prompt]), **options)[0, len(job.prompt) :]
     assert ours == theirs.tolist() and ours[-1] == end
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_lesson_12_accepts_rejects_and_changes_no_token_under_preemption(temperature):
+    model, jobs, expected = make_case("llama")
+    choose = lesson(11).sampler(0, temperature, 20, 0.9) if temperature else lesson(11).greedy
+    if temperature:
+        expected = lesson(11).generate(model, jobs, [choose] * len(jobs)).outputs
+    texts = [job.prompt + answer + [0] * 4 for job, answer in zip(jobs, expected, strict=True)]
+
+    def two_right_then_two_wrong(token_ids):
+        (text,) = (text for text in texts if text[: len(token_ids)] == token_ids)
+        return [*text[len(token_ids) :][:2], 1, 1]
+
+    run = lesson(12).generate(
+        model, jobs, two_right_then_two_wrong, choose, 32, crowded(jobs) + 2, 2
+    )
+    assert run.outputs == expected and any(step.details["preempted"] for step in run.steps)
+    drafts = [draft for step in run.steps for draft in step.details["drafts"].values()]
+    assert len(drafts) < sum(map(len, expected)) < sum(1 + len(draft) for draft in drafts)

@@ -36,6 +36,7 @@ EQUIVALENT = {
     "probabilities": ["dim=-1", "before > top_p"],  # they differ only in a tie, which is not tried
     "draw_token": ["dim=-1"],
     "safe_text": ["len(text) + 1"],  # the empty ending holds nothing back
+    "look_up_draft": ["longest, -1, -1"],  # for n = 0, an empty slice is compared with the text
 }
 
 

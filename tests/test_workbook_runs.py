@@ -34,6 +34,7 @@ USED_FROM_EARLIER = {
     9: [*POOL, *KERNEL, *SCHEDULER],
     10: [*POOL, *KERNEL, *SCHEDULER, "pass_seconds", "pack"],
     11: [*POOL, *KERNEL, *SCHEDULER],
+    12: [*POOL, *KERNEL, *SCHEDULER, "probabilities", "draw_token"],
 }
 COMPILED = {"triton_walk", "packed_matvec"}  # they cannot write a signature
 PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
@@ -101,6 +102,14 @@ def test_the_learners_scripts_are_what_runs(tmp_path, expected):
     assert sampled["token_ids"] == [engines] != expected[:1]
     assert {"probabilities", "draw_token"} <= set(signatures.read_text().split())
 
+    flags = "one, two, one, two, one", "--max-tokens", 10, "--json"
+    plain, guessed = (
+        json.loads(run_my_engine(folder, *flags, *more, SIGNATURES=str(signatures)).stdout)
+        for more in ([], ["--speculate", 3])
+    )
+    assert guessed["token_ids"] == plain["token_ids"] and guessed["passes"] < plain["passes"]
+    assert set(syllabus.parts(12)) <= set(signatures.read_text().split())
+
 
 def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(tmp_path, expected):
     folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
@@ -110,7 +119,7 @@ def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(t
         path = file_of(draft, lesson, ".ipynb")
         text = run_notebook(path, folder, lambda source: source.replace(GPT2, SMALLER_GPT2))
         assert "stands in" not in text and "Warning" not in text, text
-    assert "40 of 40 parts are yours" in text
+    assert "43 of 43 parts are yours" in text
     assert_is_hugging_face_with_preemption(folder, expected)
     run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
     assert (

@@ -18,13 +18,8 @@ class Tokenizer(Protocol):
     def __len__(self) -> int: ...
     def encode(self, text: str, **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], **options: Any) -> str: ...
-    def get_vocab(self) -> dict[str, int]: ...
     def get_added_vocab(self) -> dict[str, int]: ...
     def apply_chat_template(self, conversation: Any, **options: Any) -> Any: ...
-
-
-class NoTokenizerError(ValueError):
-    """A model comes without tokenizer files."""
 
 
 def encode(tokenizer: Tokenizer, text: Any, add_special_tokens: bool = True) -> list[int]:
@@ -52,7 +47,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
     # Given no tokenizer files, Transformers builds an empty tokenizer rather than failing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise NoTokenizerError(
+        raise ValueError(
             f"{source.name!r} has no tokenizer files. Pass tokenizer=..., or "
             "skip_tokenizer_init=True to work with token ids."
         )

@@ -10,6 +10,7 @@ from minipaged.learn.diagrams.parallel import split_mlp
 from minipaged.learn.diagrams.prefixes import prefix_cache
 from minipaged.learn.diagrams.queues import scheduler
 from minipaged.learn.diagrams.softmax import attention, online_softmax
+from minipaged.learn.diagrams.speculation import rolling_back, verifying
 from minipaged.learn.diagrams.weights import panels, rounding
 
 __all__ = [
@@ -25,9 +26,11 @@ __all__ = [
     "panels",
     "pointer_offsets",
     "prefix_cache",
+    "rolling_back",
     "rope",
     "rounding",
     "scheduler",
     "slot_mapping",
     "split_mlp",
+    "verifying",
 ]

@@ -2,6 +2,7 @@
 
 from minipaged.learn.pictures.charts import curves, ladder, memory_shares
 from minipaged.learn.pictures.grids import block_reads, padded_batch
+from minipaged.learn.pictures.guesses import drafts
 from minipaged.learn.pictures.latency import token_times
 from minipaged.learn.pictures.passes import timelines
 from minipaged.learn.pictures.routing import replicas
@@ -18,6 +19,7 @@ __all__ = [
     "block_reads",
     "block_tables",
     "curves",
+    "drafts",
     "fragmentation",
     "ladder",
     "memory",

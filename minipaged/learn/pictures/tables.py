@@ -37,7 +37,7 @@ def _extent(details: dict[str, Any]) -> int:
 
 
 def still(trace: Trace, frame: int | None = None) -> Any:
-    """`trace.frames[frame]`: by default the first swap out, else preemption, else the busiest."""
+    """`trace.frames[frame]`: by default the first swap, preemption or roll-back, or the busiest."""
     if not trace.frames:
         raise ValueError("The trace has no frames.")
     number = _most_telling(trace.frames) if frame is None else frame
@@ -68,4 +68,5 @@ def _most_telling(frames: list[Frame]) -> int:
     swaps = (n for n, each in enumerate(frames) if any(row.host_table for row in each.rows))
     losses = (n for n, each in enumerate(frames) if any(r.state == "preempted" for r in each.rows))
     busiest = max(range(len(frames)), key=lambda n: sum(frames[n].references.values()))
-    return next(swaps, next(losses, busiest))
+    mixed = (n for n, f in enumerate(frames) if any(0 < r.accepted < len(r.draft) for r in f.rows))
+    return next(swaps, next(losses, next(mixed, busiest)))
