@@ -36,7 +36,8 @@ function drawRequest(stage, trace, frame, host, row, links) {
   add(about, "div", "counts", `${row.known} known, ${stored} ${row.host_stored ? "on host" : "stored"}`);
 
   const blocks = add(element, "div", "blocks");
-  for (let logical = 0; logical * trace.block_size < row.known; logical++) {
+  const numBlocks = Math.max(Math.ceil(row.known / trace.block_size), row.draft.length ? row.table.length : 0);
+  for (let logical = 0; logical < numBlocks; logical++) {
     const physical = row.table[logical];
     const isPlaced = physical !== undefined;
     const saved = row.host_table[logical];
@@ -60,6 +61,13 @@ function drawRequest(stage, trace, frame, host, row, links) {
       host.links.push({ row: { ...row, stored }, logical, physical: saved });
     }
   }
+  if (row.draft.length) drawDraft(blocks, row);
+}
+
+function drawDraft(parent, row) {
+  const draft = add(parent, "div", "draft");
+  add(draft, "small", "", "draft");
+  row.draft.forEach((label, i) => add(draft, "span", `token ${i < row.accepted ? "accepted" : "rejected"}`, label));
 }
 
 // `holders` are the links to this block.

@@ -45,6 +45,7 @@ const occurs = {
   swap: blockIds.host.length > 0,
   copy: trace.frames.some((frame) => frame.moves.some(([kind]) => kind === "copy")),
   preemption: trace.frames.some((frame) => frame.sentence.includes("youngest")),
+  draft: trace.frames.some((frame) => frame.rows.some((row) => row.draft.length > 0)),
   held: trace.frames.some((frame) => frame.rows.some((row) => row.state === "held")),
 };
 for (const entry of document.querySelectorAll("[data-if]")) entry.hidden = !occurs[entry.dataset.if];

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from minipaged.engine.fairness import Preemption
@@ -54,14 +55,17 @@ class Recorder:
             if was_running and not row.table:  # a plugged-in policy may not have reported it
                 preempted.setdefault(sequence, Preemption(sequence))
             if before and chunk and was_running and sequence not in preempted:
-                if chunk.start >= choice.prompt_length and len(chunk) == 1:
-                    decoding.append(name)
-                    sentences += _describe_new_block(name, before, row, sequence, event)
+                if chunk.start >= choice.prompt_length and len(chunk) == 1 + len(row.draft):
+                    decoding += [] if row.draft else [name]
+                    own = replace(row, table=row.table[: chunk.start // self.trace.block_size + 1])
+                    sentences += _describe_new_block(name, before, own, sequence, event)
                 else:
                     sentences.append(_describe_prompt(name, choice, chunk, None))
             elif chunk:
                 arrival = self._describe_arrival(choice, chunk, event)
                 sentences.append(_describe_prompt(name, choice, chunk, arrival))
+            if chunk and row.draft:
+                sentences += _describe_draft(name, row, chunk, self.trace.block_size)
             if children := event.forks.get(choice):
                 names = ", ".join(map(self._name, children))
                 sentences.append(f"{name} forks, and shares its blocks with {names}")
@@ -79,7 +83,12 @@ class Recorder:
         if first := next((row for row in now.values() if row.state == "waiting"), None):
             why = self._why_waiting(event, list(now.values()))
             sentences.append(f"{letter(first.request)} waits {why}")
-        self.previous = now
+        # Blocks that only rejected draft tokens needed go back as the step ends.
+        size = self.trace.block_size
+        self.previous = {
+            number: replace(row, table=row.table[: -(-row.known // size)]) if row.draft else row
+            for number, row in now.items()
+        }
         self._add_frame(sentences, list(now.values()), list(event.moves))
 
     def _name(self, choice: "Branch") -> str:
@@ -158,10 +167,19 @@ class Recorder:
             state = "held" if sequence.is_held else "running"
         else:
             state = "swapped" if host_table else "preempted" if was_running else "waiting"
-        counts = len(sequence), sequence.num_computed, len(chunk or ())
+        computed = sequence.num_computed - chunk.start if chunk else 0
+        counts = len(sequence), sequence.num_computed, computed
         row = Row(self.numbers[choice], state, *counts, list(sequence.block_table), host_table)
         if host_table and isinstance(self.blocks, SwappingBlockManager):
             row.host_stored = self.blocks.swapped[sequence].num_computed
+        if chunk and chunk.draft_ids:
+            from minipaged.speculation.draft import common_length
+            from minipaged.text.detokenizer import token_labels
+
+            first, draft_ids = chunk.start + 1, list(chunk.draft_ids)
+            guessed = sequence.token_ids[:first] + draft_ids
+            row.draft = token_labels(choice.request.tokenizer, guessed)[first:]
+            row.accepted = common_length(draft_ids, sequence.token_ids[first:])
         return row
 
     def _why_waiting(self, event: "Stepped", rows: list[Row]) -> str:
@@ -239,6 +257,18 @@ def _describe_new_block(
     if any(each.needed_by is sequence for each in event.preempted):
         return [f"{name} no longer shares block {row.table[-1]}, so it needs no copy after all"]
     return []
+
+
+def _describe_draft(name: str, row: Row, chunk: "Chunk", block_size: int) -> Iterator[str]:
+    rejected = len(row.draft) - row.accepted
+    verdict = f"accepts {row.accepted} and rejects {rejected}"
+    if not (rejected and row.accepted):
+        verdict = f"{'rejects' if rejected else 'accepts'} {'all' if len(row.draft) > 1 else 'it'}"
+    size, gained = _count(len(row.draft), "token"), _count(row.known - chunk.start - 1, "token")
+    yield f"{name} verifies a draft of {size}, {verdict}, and gains {gained}"
+    for logical in range(chunk.start // block_size + 1, len(row.table)):
+        fate = "" if logical * block_size < row.known else ", and will give it back"
+        yield f"{name} takes block {row.table[logical]} for the draft{fate}"
 
 
 def _is_complete(choice: "Branch", chunk: "Chunk") -> bool:

@@ -39,6 +39,8 @@ class Row:
     table: list[int]
     host_table: list[int] = field(default_factory=list)  # if it is swapped out
     host_stored: int = 0  # the tokens whose K/V is there
+    draft: list[str] = field(default_factory=list)  # labels of the tokens guessed in this step
+    accepted: int = 0  # the first so many of them were right
 
 
 @dataclass
@@ -83,7 +85,9 @@ class Trace:
             return -(-count // per_line)
 
         def text_and_rows(frame: Frame) -> int:
-            rows = sum(6 + 48 * lines(row.known, 14) for row in frame.rows)
+            rows = sum(
+                6 + 48 * lines(row.known, 14) + 28 * lines(len(row.draft), 8) for row in frame.rows
+            )
             return 21 * max(2, lines(len(frame.sentence), 90)) + rows
 
         rows = [row for frame in self.frames for row in frame.rows]
