@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 
 from harness import as_prompt, harsh_llm
 from minipaged import BeamSearchParams, SamplingParams
+from speculating import Scripted, with_free_rows
 from tiny import random_ids, tiny_model
 
 SLOTS = 24
@@ -82,8 +83,7 @@ class EngineMachine(RuleBasedStateMachine):
     )
     def start(self, block_size, budget, max_num_seqs, caching, host_slots):
         swap = {"preemption_mode": "swap", "swap_space": (host_slots or 0) * SLOT_BYTES / 2**30}
-        self.llm = harsh_llm(
-            MODEL,
+        self.llm = self.make_llm(
             block_size=block_size,
             num_blocks=SLOTS // block_size,
             max_num_batched_tokens=budget,
@@ -101,6 +101,9 @@ class EngineMachine(RuleBasedStateMachine):
         self.large_calls = set()
         self.arrivals = self.stall = 0
         self.caching = caching
+
+    def make_llm(self, **options):
+        return harsh_llm(MODEL, **options)
 
     @rule(
         prompt=prompts,
@@ -196,10 +199,11 @@ class EngineMachine(RuleBasedStateMachine):
         for chunk in event.chunks:
             call, answers = self.seats_of[chunk.sequence]
             self.seats[call] += answers
-            self.tokens[call] += len(chunk)
+            self.tokens[call] += len(chunk) - len(chunk.draft_ids)
+        assert sum(map(len, event.chunks)) <= self.budget
         assert set(self.tokens) <= set(self.active)
         if self.tokens.total() < self.budget:
-            assert all(chunk.end == self.length_of[chunk.sequence] for chunk in event.chunks)
+            assert all(c.end - len(c.draft_ids) == self.length_of[c.sequence] for c in event.chunks)
         is_spent = self.tokens.total() == self.budget or self.seats.total() >= self.max_num_seqs
         ran = {chunk.sequence for chunk in event.chunks}
         for sequence in self.ready:
@@ -282,6 +286,7 @@ class EngineMachine(RuleBasedStateMachine):
         for each in scheduler.running:
             unwritten = each.block_table[each.num_computed // blocks.block_size :]
             assert not any(block in blocks.cache for block in unwritten)
+            assert (len(each.block_table) - 1) * blocks.block_size < len(each)
 
     def teardown(self):
         if self.engine is None:
@@ -293,16 +298,72 @@ class EngineMachine(RuleBasedStateMachine):
         seen.update({name: getattr(stats, name) for name in COUNTERS})
 
 
-def run_machine(examples, random_seed):
+class SpeculatingMachine(EngineMachine):
+    """The expected answers still come from an engine that does not speculate."""
+
+    proposer = None
+
+    def make_llm(self, **options):
+        config = {"model": MODEL} if self.proposer == "draft model" else {"method": "ngram"}
+        llm = with_free_rows(harsh_llm(MODEL, speculative_config=config, **options))
+        self.speculator = llm.engine.speculator
+        if self.proposer != "draft model":
+            self.speculator.proposers = [Scripted(self.expected_tokens, self.proposer)]
+        return llm
+
+    def expected_tokens(self, choice):
+        return self.expected[choice.request.request_id].outputs[choice.index].token_ids
+
+    @invariant()
+    def the_draft_models_blocks_balance(self):
+        if self.proposer == "draft model":
+            model = self.speculator.proposers[-1]
+            assert_balanced(model.blocks.pool, [f.block_table for f in model.followers.values()])
+            assert set(model.followers) <= set(self.engine.branches)
+        assert set(self.speculator.acceptance) <= set(self.engine.branches)
+
+    def teardown(self):
+        super().teardown()
+        if self.engine:
+            self.the_draft_models_blocks_balance()
+            stats = self.engine.stats()
+            seen["accepted"] += stats.accepted_tokens
+            seen["rejected"] += stats.draft_tokens - stats.accepted_tokens
+
+
+def speculating_with(proposer):
+    return type("Machine", (SpeculatingMachine,), {"proposer": proposer})
+
+
+def run_machine(examples, random_seed, machine=EngineMachine):
     limits = settings(max_examples=examples, stateful_step_count=30, deadline=None, database=None)
     limits = settings(limits, phases=[Phase.generate])  # shrinking a failure takes many minutes
-    run_state_machine_as_test(seed(random_seed)(EngineMachine), settings=limits)
+    run_state_machine_as_test(seed(random_seed)(machine), settings=limits)
 
 
 def test_no_leak_no_hang_and_no_changed_token():
     seen.clear()
     run_machine(60, random_seed=0)
     assert min(seen[event] for event in EVENTS) > 20, seen
+
+
+@pytest.mark.parametrize("proposer", ["right", "wrong", "random", "draft model"])
+def test_nor_with_speculation(proposer):
+    seen.clear()
+    run_machine(15, random_seed=1, machine=speculating_with(proposer))
+    assert min(seen[event] for event in EVENTS) > 0, seen
+    assert seen["accepted"] == 0 if proposer == "wrong" else seen["accepted"] > 50, seen
+    assert seen["rejected"] == 0 if proposer == "right" else seen["rejected"] > 10, seen
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("proposer", ["random", "draft model"])
+def test_many_steps_with_speculation(proposer):
+    seen.clear()
+    while seen["steps"] < 100_000:
+        run_machine(100, random_seed=2 + seen["steps"], machine=speculating_with(proposer))
+    print(dict(seen))
+    assert min(seen[event] for event in (*EVENTS, "accepted", "rejected")) > 20, seen
 
 
 @pytest.mark.soak

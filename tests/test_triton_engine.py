@@ -18,6 +18,7 @@ from harness import (
 from minipaged.parity import load_reference, reference_greedy
 from minipaged.runner.graphs import GPU_SIZES, GraphRunner
 from minipaged.sequence import Chunk, Sequence
+from speculating import assert_accepted_and_rejected, scripted_llm
 from tiny import FAMILIES, random_ids, tiny_model
 
 pytestmark = pytest.mark.triton
@@ -64,11 +65,11 @@ def eager_stand_in(calls):
     return record
 
 
-def with_graphs(llm, most_sequences, record):
+def with_graphs(llm, most_sequences, record, longest_chunk=1):
     plain = llm.engine.runner
     runner = llm.engine.runner = GraphRunner(plain.model, plain.num_blocks, plain.block_size)
     runner.caches = plain.caches
-    runner.record_graphs(record, GPU_SIZES, most_sequences, max_length=32)
+    runner.record_graphs(record, GPU_SIZES, most_sequences, 32, longest_chunk)
     return runner
 
 
@@ -83,6 +84,19 @@ def test_decodes_are_padded_to_a_recorded_size():
     for prompt, length, result in zip(prompts, lengths, results, strict=True):
         assert result.outputs[0].token_ids == reference_greedy(model, prompt, length).token_ids
     assert calls == [4, 4, 2, 1]  # the prompts, and five decodes at once, ran eagerly
+
+
+def test_drafts_are_replayed_as_decodes_that_share_a_table():
+    model, calls, prompts = tiny_model("llama", num_hidden_layers=1), [], [random_ids(9)] * 2
+    expected = reference_greedy(model, prompts[0], 9).token_ids
+    options = {"attention_backend": "triton", "device": TRITON_DEVICE, "enforce_eager": True}
+    llm = scripted_llm(model, expected, "random", 2, block_size=4, max_num_seqs=2, **options)
+    with_graphs(llm, 8, eager_stand_in(calls), longest_chunk=3)
+    calls.clear()
+    results = llm.generate(list(map(as_prompt, prompts)), greedy(9))
+    assert [result.outputs[0].token_ids for result in results] == [expected] * 2
+    assert 8 in calls and len(calls) >= len(llm.steps) - 2  # all but the prompts
+    assert_accepted_and_rejected(llm)
 
 
 def test_a_spare_row_writes_nowhere_even_after_a_fuller_step():

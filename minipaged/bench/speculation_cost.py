@@ -32,11 +32,10 @@ def never_right(llm: LLM) -> Requests:
     That lets the prompt hold every few tokens of the answer, each time followed by a wrong one.
     """
     params = SamplingParams(temperature=1e30, seed=0, max_tokens=MISLEADING_LENGTH, ignore_eos=True)
-    starts = range(MISLEADING_LENGTH - MISLEADING_MATCH + 1)
-    blank = [0] * len(starts) * (MISLEADING_MATCH + 1)
+    spans = [slice(max(0, end - MISLEADING_MATCH), end) for end in range(MISLEADING_LENGTH, 0, -1)]
+    blank = [0] * sum(span.stop - span.start + 1 for span in spans)
     answer = llm.generate({"prompt_token_ids": blank}, params, use_tqdm=False)[0].outputs[0]
-    pieces = ([*answer.token_ids[start : start + MISLEADING_MATCH], 0] for start in starts)
-    return [([token_id for piece in pieces for token_id in piece], params)]
+    return [([token_id for span in spans for token_id in [*answer.token_ids[span], 0]], params)]
 
 
 def queue(llm: LLM, requests: Requests) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-PRIOR_WEIGHT = 3  # a prior counts for as much as this many guesses
-KEPT_PER_GUESS = 0.95  # so a record covers about the last 20 guesses of its kind
-KEPT_PER_STEP = 0.99  # and returns to its prior, so that a proposer which failed is tried again
+PRIOR_WEIGHT = 2  # a prior counts for as much as this many guesses
+KEPT_PER_GUESS = 0.97  # so a record covers about the last 30 guesses of its kind
+KEPT_PER_STEP = 0.995  # and returns to its prior, so that a proposer which failed is tried again
 
 
 class Acceptance:

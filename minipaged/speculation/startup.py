@@ -24,7 +24,7 @@ from minipaged.speculation.draft import Proposer
 from minipaged.speculation.draft_model import DraftModelProposer
 from minipaged.speculation.ngram import NgramProposer
 from minipaged.speculation.speculator import Speculator
-from minipaged.text.tokenizer import NoTokenizerError, Tokenizer, load_tokenizer
+from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger("minipaged")
 
@@ -96,7 +96,8 @@ def _find_tokenizer(pretrained: Pretrained) -> Any:
         origin = Source(origin.name_or_path, None, False)
     try:
         return load_tokenizer(origin)
-    except NoTokenizerError:
+    except ValueError as error:
+        logger.warning(f"Only the size of the draft model's vocabulary is checked. {error}")
         return None
 
 
