@@ -545,7 +545,8 @@ learn.show_source("minipaged_kernels.cpu.tile:build_products", start="for k in",
 # A recording holds each tensor's address and shape. That has two consequences. A pass's inputs must
 # be *copied into* the tensors that were recorded. And each batch size needs a recording of its own,
 # so engines record a few sizes, and pad a batch up to the next one. Passes with prompts have too
-# many shapes, and run in the ordinary way, which is called **eager**.
+# many shapes, and run in the ordinary way, which is called **eager**. Below, `longest_chunk` is 1,
+# so that only decodes are replayed. Lesson 12's speculation raises it.
 
 # %%
 learn.show_source("minipaged.runner.graphs:GraphRunner.run")

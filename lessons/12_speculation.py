@@ -66,6 +66,7 @@ tokenizer = model.tokenizer
 # | rug | The cat sat on the rug | | | this row is of no use |
 #
 # One pass has given us three tokens: "on the mat". This check is called **verifying** the draft.
+# Every guess after a rejected one is rejected too, because it continues a text that is wrong.
 
 # %%
 learn.show(
@@ -81,7 +82,7 @@ learn.show(
 # The pass had four rows in place of one. By lesson 9's roofline, that costs little. A pass with so
 # few rows is memory-bound: it spends its time reading the weights, and it reads them once whatever
 # the number of rows. In lesson 2 we filled that idle arithmetic with other users. Now we fill it
-# with one user's future.
+# with guesses at one user's next tokens.
 #
 # ## Part 1: `look_up_draft`
 #
@@ -99,8 +100,8 @@ learn.show(
 #
 # A longer match is better evidence, so try the longest n-gram first. Say that we look for up to
 # three tokens. "here the north" stands nowhere else. "the north" does, at positions 0 and 1. So a
-# draft of three tokens is "pier is due". Had we looked for "north" alone, we would have found it at
-# position 5, and guessed "of here the".
+# draft of three tokens is "pier is due". Had we looked for "north" alone, we would have found it
+# last at position 5, and guessed "of here the".
 #
 # Three rules settle the remaining cases:
 #
@@ -159,7 +160,7 @@ for job in (copying, story):
 # %% [markdown]
 # ## Part 2: `verify`
 #
-# Now write the table from the start of the lesson. You get the logits of the pass: one row for the
+# Now write the procedure that the first table followed. You get the logits of the pass: one row for the
 # newest known token, and then one for each draft token. Go through the rows in order, and choose a
 # token from each. Keep it. If it differs from the draft's token at that place, stop. The last row
 # has no draft token to be compared with, so you stop there in any case.
@@ -169,12 +170,12 @@ for job in (copying, story):
 # `sampler` finds the position from that list's length, and its random number from the position. So
 # each row needs its own list:
 #
-# | Row | Call | If the result is |
+# | Row | Call | Go on only if it gives |
 # |--:|---|---|
-# | 0 | `choose(logits[0], [The, cat, sat])` | "on", go on |
-# | 1 | `choose(logits[1], [The, cat, sat, on])` | "the", go on |
-# | 2 | `choose(logits[2], [The, cat, sat, on, the])` | "rug", go on |
-# | 3 | `choose(logits[3], [The, cat, sat, on, the, rug])` | anything, stop |
+# | 0 | `choose(logits[0], [The, cat, sat])` | "on" |
+# | 1 | `choose(logits[1], [The, cat, sat, on])` | "the" |
+# | 2 | `choose(logits[2], [The, cat, sat, on, the])` | "rug". In our example it gives "mat", so we stop here. |
+# | 3 | `choose(logits[3], [The, cat, sat, on, the, rug])` | There is no row to go on to. |
 #
 # <details><summary>Hint 1</summary>
 #
@@ -186,7 +187,7 @@ for job in (copying, story):
 # <details><summary>Hint 2</summary>
 #
 # Append the chosen token *before* you compare it. The first token that differs from the draft is
-# the model's own choice after a right text, so it belongs in the result.
+# the model's own choice, and everything before it was right. So it belongs in the result.
 #
 # </details>
 
@@ -196,6 +197,7 @@ def verify(logits: Tensor, token_ids: list[int], draft: list[int], choose: Choos
     """The tokens that the sequence gains: the accepted ones, and one more.
 
     logits: [1 + len(draft), vocabulary]. `token_ids` are the known tokens, without the draft.
+    Do not change them.
 
     >>> logits = torch.eye(10)[[3, 4, 7, 1]]  # the best tokens of the rows are 3, 4, 7 and 1
     >>> verify(logits, [0, 1, 2], [3, 4, 5], greedy), verify(logits, [0, 1, 2], [3, 4, 7], greedy)
@@ -214,8 +216,8 @@ def verify(logits: Tensor, token_ids: list[int], draft: list[int], choose: Choos
 # ## Part 3: `roll_back`
 #
 # To get the draft through the model, the engine appends it to `token_ids`, as if it were known. It
-# grows the block table to fit, and the pass stores K/V for every draft token. After verifying, some
-# of that is false. Undoing it is called **rolling back**. There are three things to mend.
+# grows the block table to fit, and the pass stores K/V for every draft token. So `num_computed` now
+# counts the whole draft. Verifying shows that some of that is false. Undoing it is called **rolling back**. There are three things to mend.
 #
 # **The tokens.** Take the draft off the end of `token_ids`, and append the tokens that `verify`
 # returned.
@@ -264,8 +266,9 @@ def roll_back(sequence: Sequence, draft_length: int, new_tokens: list[int], memo
 
     Then set `num_computed`, and free the blocks in which no token has a slot.
 
-    >>> sequence, memory = Sequence([1, 2, 3, 4, 5, 6, 7, 8, 9]), Memory(num_blocks=3, block_size=4)
-    >>> _ = memory.grow(sequence)  # the picture's example: four known tokens, and a draft of five
+    >>> sequence = Sequence([1, 2, 3, 4, 5, 6, 7, 8, 9], num_computed=9)  # as in the picture
+    >>> memory = Memory(num_blocks=3, block_size=4)
+    >>> _ = memory.grow(sequence)
     >>> roll_back(sequence, 5, [5, 0], memory)
     >>> sequence.token_ids, sequence.num_computed, len(sequence.block_table), memory.pool.num_free
     ([1, 2, 3, 4, 5, 0], 5, 2, 1)
@@ -288,7 +291,7 @@ def roll_back(sequence: Sequence, draft_length: int, new_tokens: list[int], memo
 #
 # The kernel does not change either. To the flat batch, a decode with a draft of three is simply a
 # chunk of four tokens, like a piece of a prompt. The only difference is that we want logits for all
-# four rows.
+# four rows. The pass that finishes a prompt gets a draft too, since it also ends in the newest token.
 #
 # Two limits need care. A draft must not reach past the request's `max_new_tokens`, and since a pass
 # gains one token more than it accepts, the draft must stop one short of that. And the model's end
@@ -390,8 +393,8 @@ for name, run in runs.items():
 learn.show(pictures.drafts(runs["copying"]), "12_drafts")
 
 # %% [markdown]
-# At five tokens a pass, 24 tokens need five passes. While the model copies, the lookup achieves
-# that. Once the sentence is finished, there is nothing left to copy, and most guesses fail. The
+# At five tokens a pass, 24 tokens need five passes. While the model copies, it does gain five
+# tokens a pass. Once the sentence is finished, there is nothing left to copy, and most guesses fail. The
 # story gains little for the same reason. The share of guesses that are right is called the
 # **acceptance rate**, and it depends on the text far more than on the engine.
 #
@@ -410,8 +413,8 @@ learn.show(pictures.drafts(runs["copying"]), "12_drafts")
 #
 # Nothing here asks the proposer to be any good. A bad one costs time, and that is all.
 #
-# It is tempting to be less strict. After the rejected "rug", the pass has still chosen a token from
-# each of the later rows, and it seems a waste to drop them.
+# It is tempting to be less strict. The pass has computed logits for the rows after a wrong guess
+# too, and it seems a waste to drop them.
 #
 # **Predict.** What becomes of the answer if we keep the token from every row?
 
@@ -424,8 +427,8 @@ def keep_every_row(
 
 
 careless = generate(model, [story], look_up, verify=keep_every_row)
-print(f"   right: {tokenizer.decode(runs['story'].outputs[0])!r}")
-print(f"careless: {tokenizer.decode(careless.outputs[0])!r}")
+for name, run in {"right": runs["story"], "careless": careless}.items():
+    print(f"{name:>8}, in {len(run.steps)} passes: {tokenizer.decode(run.outputs[0])!r}")
 
 # %% [markdown]
 # Each of those rows continued the draft, and not the answer. Worse, the cache now holds the K/V of
@@ -436,8 +439,8 @@ print(f"careless: {tokenizer.decode(careless.outputs[0])!r}")
 #
 # The argument above needs the chooser to pick the same token from the same logits. A greedy chooser
 # does. So does lesson 11's `sampler`, because its random number depends only on the seed and the
-# position. A generator with state would not do: if any number were spent on a row that we drop,
-# every later draw would shift.
+# position. A generator with state would work only if it never spent a number on a row that we drop.
+# A real engine samples all the rows at once, so it would spend them, and every later draw would shift.
 #
 # So let us sample, with three proposers. One never guesses, which makes it an ordinary engine. One
 # is the lookup. The third guesses tokens at random. The pool is small enough to force preemptions.
@@ -479,8 +482,13 @@ for name, propose in proposers.items():
 # draft. A real engine gives it a paged cache of its own, and rolls that back too.
 
 # %%
-# Another family has another vocabulary. Then the model drafts for itself, to keep the cell running.
-small = learn.load("distilbert/distilgpt2") if MODEL.endswith("gpt2") else model
+if model.hf.config.model_type == "gpt2":
+    small = learn.load("distilbert/distilgpt2")
+else:
+    small = model
+    print(
+        "DistilGPT2 has another vocabulary. So this model drafts for itself, and is always right."
+    )
 
 
 def ask_small_model(token_ids: list[int]) -> list[int]:
@@ -515,7 +523,8 @@ for name, outcomes in right.items():
     print(f"{name:>22}: {sum(outcomes) / len(outcomes):.0%} accepted")
 
 # %% [markdown]
-# Remember lesson 11's line of probabilities. If two models have similar probabilities, their lines
+# The same random number does a little better, though one story is a small sample. To see why,
+# remember lesson 11's line of probabilities. If two models have similar probabilities, their lines
 # are divided in similar places, and the same point tends to fall on the same token. That works even
 # for an unlikely token, which a greedy guess could never get. So the finished engine gives its draft
 # model the target's random number.
@@ -524,10 +533,13 @@ for name, outcomes in right.items():
 # and Chen et al., 2023). They verify in another way, called **rejection sampling**. The draft model
 # samples a guess, to which it gave the probability *q*. The target gives that token the probability
 # *p*. If *p* is at least *q*, the guess is accepted. Otherwise it is accepted with probability *p* ÷
-# *q*. After a rejection, the token is drawn from those that the target likes more than the draft model
-# does. This accepts more guesses than our rule, and every answer is still exactly as *likely* as it
-# was. But a given seed no longer gives the same answer with speculation as without. We give up some
-# speed to keep that.
+# *q*. So the chance that a token is both guessed and accepted is the smaller of *p* and *q*, and the
+# cell above added that up over all tokens. After a rejection, the token is drawn from those that the
+# target likes more than the draft model does, in proportion to *p* − *q*.
+#
+# This accepts more guesses than our rule, and every answer is still exactly as *likely* as it was.
+# But a given seed no longer gives the same answer with speculation as without. We give up some speed
+# to keep that.
 #
 # ## When it stops paying
 #
@@ -573,8 +585,8 @@ learn.show(pictures.curves(title, "draft tokens", "speed", lines, marks=marks), 
 # would cut everybody's speed nearly in half.
 #
 # So speculation and batching draw on the same spare arithmetic, and we cannot spend it twice.
-# Speculation is for a machine that is not busy. A GPU has a hundred or more free rows where this
-# machine has five, so it can afford drafts for many more users, but the same limit comes in the end.
+# Speculation is for a machine that is not busy. A GPU has a hundred or more free rows where our
+# imagined machine has five, so it can afford drafts for many more users, but the same limit comes in the end.
 # A draft model moves the best length down further, as each of its guesses takes a pass of its own.
 #
 # ## In the finished engine
@@ -583,7 +595,9 @@ learn.show(pictures.curves(title, "draft tokens", "speed", lines, marks=marks), 
 # few passes to find this machine's roofline. For each sequence, it keeps a record of how often
 # recent guesses were right. Then it adds draft tokens one at a time, for as long as each raises the
 # step's expected tokens per second. Below, `chance` is the probability that a token and all those
-# before it are accepted. `now` and `then` are the step's seconds without it and with it.
+# before it are accepted. `self.tokens` is the number of tokens that we expect from the step so far.
+# `now` and `then` are the step's seconds without the new token and with it, and their other terms are
+# a draft model's time. The last line asks whether (tokens + chance) ÷ then is more than tokens ÷ now.
 # A guess below `LEAST_CHANCE` is never taken, because no row is entirely free.
 
 # %%
@@ -667,7 +681,7 @@ print(" ".join(answer))
 # turns show the lookup what follows an end token, and the model agrees.
 #
 # Every rule that used to run once for each step must now run once for each token: end tokens, stop
-# strings, the length limit, penalties and lesson 11's masks. Whatever follows the first stop is
+# strings, the length limit and lesson 11's masks. Whatever follows the first stop is
 # dropped, even though it was accepted.
 #
 # </details>
@@ -676,14 +690,15 @@ print(" ".join(answer))
 #
 # | Here | In vLLM 0.35 | Where |
 # |---|---|---|
-# | `look_up_draft` | `NgramProposer` | `vllm/v1/spec_decode/ngram_proposer.py` |
-# | `ask_small_model` | `DraftModelProposer` | `vllm/v1/spec_decode/draft_model.py` |
+# | `look_up_draft` | `NgramGPUSpeculator` | `vllm/v1/worker/gpu/spec_decode/ngram/speculator.py` |
+# | `ask_small_model` | `StandaloneARSpeculator` | `vllm/v1/worker/gpu/spec_decode/standalone_ar/speculator.py` |
 # | `drafts` | `scheduled_spec_decode_tokens` | `vllm/v1/core/sched/output.py` |
-# | `verify` | `RejectionSampler` | `vllm/v1/sample/rejection_sampler.py` |
+# | `verify` | `RejectionSampler` | `vllm/v1/worker/gpu/spec_decode/rejection_sampler.py` |
 # | `roll_back` | `num_computed_tokens -= num_rejected` | `vllm/v1/core/sched/scheduler.py` |
 #
 # You will also meet the names EAGLE, Medusa and MTP (multi-token prediction). They are other
-# proposers: small layers that are trained to guess from the target's own hidden states.
+# proposers: small layers that are trained to guess from the rows that come out of the target's last
+# layer.
 #
 # ## Questions
 #
@@ -728,7 +743,8 @@ print(" ".join(answer))
 # You began with a loop that computed the whole text again for every token. Your engine now keeps K/V
 # in blocks, reads them in place, chooses a new batch for every pass, shares prefixes, survives a full
 # pool, samples repeatably, and gets several tokens from one pass. In the workbook,
-# `python -m my_engine --speculate 4 "a prompt"` runs it with this lesson's parts.
+# `python -m my_engine --speculate 4 "one, two, one, two, one"` runs it with this lesson's parts, and
+# prints how many passes it took. (There, speculation does not combine with prefix caching or swap.)
 #
 # You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
 # one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the

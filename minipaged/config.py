@@ -37,7 +37,7 @@ class SpeculativeConfig:
 
     @property
     def lookup_sizes(self) -> tuple[int, int]:
-        """A draft model guesses better than a short match does, so it leaves only long ones."""
+        """The shortest and longest n-gram. Beside a draft model, short ones are not worth using."""
         longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
         return self.prompt_lookup_min or (1 if self.model is None else longest), longest
 

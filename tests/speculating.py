@@ -43,7 +43,7 @@ def with_free_rows(llm):
     speculator.pass_time = PassTime(1.0, 0.0)
     for proposer in speculator.proposers:
         if isinstance(proposer, DraftModelProposer):
-            proposer.pass_time = PassTime(0.001, 0.0)
+            proposer.pass_time, proposer.target_seconds = PassTime(0.001, 0.0), 1.0
             for cache in proposer.runner.caches:
                 for array in cache:
                     fill_with_nan(array)

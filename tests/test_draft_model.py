@@ -157,6 +157,15 @@ def test_one_that_is_always_wrong_is_seldom_run_but_is_tried_again(model):
     assert 0 < len(llm.draft_chunks) < 30
 
 
+def test_it_does_not_catch_up_on_a_long_prompt_for_a_short_answer(model):
+    llm, prompt = drafted_by(model, model), random_ids(400)
+    llm.draft_model.pass_time = PassTime(0.05, 0.02)  # the prompt costs as much as 8 target steps
+    generate(llm, prompt, greedy(12))
+    assert llm.draft_chunks == []
+    generate(llm, prompt, greedy(40))
+    assert llm.draft_chunks[0] == (0, 401)
+
+
 def test_it_stops_at_the_end_of_its_own_context(model):
     llm = drafted_by(model, tiny_model("gpt2", n_positions=36))
     assert (
@@ -201,5 +210,5 @@ def test_another_vocabulary_is_refused_by_name(tiny_folder, tmp_path):
     with pytest.raises(ValueError, match=r"bare' has another vocabulary: it has 300 tokens"):
         LLM(tiny_folder, speculative_config={"model": str(tmp_path / "bare")})
     shutil.rmtree(tmp_path / "bare")
-    with pytest.raises(ValueError, match="bare"):
+    with pytest.raises(ValueError, match=r"Cannot use the draft model: .*bare"):
         LLM(tiny_folder, speculative_config={"model": str(tmp_path / "bare")})

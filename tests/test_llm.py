@@ -164,7 +164,7 @@ def test_the_checkpoints_sampling_defaults_apply_only_without_params():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/speculation.md"])
 def test_the_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     run = run_python("-c", "\n".join(examples))

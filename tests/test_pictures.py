@@ -313,6 +313,19 @@ def test_an_automaton_is_followed_through_a_text():
     assert written[-6:] == [*"a1a1b0"]
 
 
+@pytest.mark.parametrize(("chosen", "signs"), [("xyq.", "==≠"), ("qyz.", "≠"), ("xyz.", "===")])
+def test_a_draft_is_compared_up_to_its_first_wrong_token(chosen, signs):
+    written = texts(diagrams.verifying("ab", "xyz", chosen))
+    assert "".join(text for text in written if text in "=≠") == signs
+    assert written.count("not used") == 3 - signs.count("=")
+
+
+def test_rolling_back_returns_only_the_blocks_that_no_token_needs():
+    written = texts(diagrams.rolling_back("abc", "uvwx", "uq", [7, 2, 5, 1], 2))
+    assert [text for text in written if "pool" in text] == ["block 1: back in the pool"]
+    assert [text for text in written if "=" in text] == ["num_computed = 7", "num_computed = 4"]
+
+
 def test_equal_words_after_another_beginning_are_no_hit():
     pairs = [("poet", "rain"), ("poet", "snow"), ("cook", "rain")]
     figure = diagrams.prefix_cache(

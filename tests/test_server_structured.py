@@ -12,6 +12,7 @@ from minipaged.sampling import grammar
 from minipaged.text.tool_formats import FORMATS
 from replies import END, TEMPLATES, Script, function, plain, tools
 from servers import gated_server, server_process
+from speculating import with_free_rows
 from tiny import byte_tokenizer, tiny_model
 
 openai = pytest.importorskip("openai")
@@ -200,6 +201,20 @@ def test_the_clients_stream_can_be_sent_back_with_the_results(scripted):
     assert all(f"tool: {result['content']}" in scripted.prompt for result in results)
     fields = {"messages": [*QUESTION, message.to_dict(), *results], "tools": tools(strict=True)}
     assert json.loads(scripted.call("/tokenize", fields).text)["count"] == reply.usage.prompt_tokens
+
+
+def test_a_call_streams_the_same_with_speculation(folder):
+    fields = {"tools": tools(), "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    fields |= {"temperature": 1, "max_tokens": 120}
+    answers = []
+    for config in (None, {"method": "ngram"}):
+        with gated_server(folder, speculative_config=config) as server:
+            server.gate.set()
+            server.say, engine = lambda text: None, with_free_rows(server.llm.shared).engine
+            answers.append(chat_both_ways(server, "", **fields))
+            stats = engine.stats()
+    assert answers[0] == answers[1] and answers[0][2]
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
 def test_a_text_response_and_its_events(scripted):

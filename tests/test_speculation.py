@@ -1,6 +1,8 @@
 """Speculation changes no token, text or log-probability, and no other request's blocks."""
 
 import random
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -181,7 +183,7 @@ def test_a_block_is_taken_for_a_draft_and_returned_if_rejected(model, expected, 
 def test_with_no_block_free_the_draft_is_shorter_and_nobody_is_preempted(model, expected):
     llm = scripted_llm(model, expected, most=4, num_blocks=2)
     llm.engine.add_request("a", as_prompt(PROMPT), greedy(19))
-    llm.engine.add_request("b", as_prompt([1]), greedy(2))
+    llm.engine.add_request("b", as_prompt([1]), greedy(2))  # it holds the other block
     results = drain(llm.engine)
     assert llm.drafts[1] == [expected[1:3], []] and llm.engine.stats().preemptions == 0
     assert results["a"].outputs[0].token_ids == expected[:19]
@@ -197,11 +199,11 @@ def test_drafts_share_what_is_left_of_the_token_budget(model, expected):
 def test_nothing_rejected_enters_the_prefix_cache(model, expected):
     llm = scripted_llm(model, expected, "wrong", block_size=2)
     generate(llm, PROMPT, greedy(12))
-    whole = PROMPT + expected[:11]
-    cached = [key.token_ids for key in llm.engine.scheduler.blocks.cache._by_key]
-    assert cached == list(zip(whole[::2], whole[1::2], strict=True))
-    (result,) = llm.generate(as_prompt(PROMPT + expected[:12]), greedy(1))
-    assert result.num_cached_tokens == 24 and result.outputs[0].token_ids == expected[12:13]
+    assert llm.engine.stats().draft_tokens > 20
+    for length in range(14, 27):  # a slot that held a rejected token's K/V would change the logits
+        prompt, params = as_prompt((PROMPT + expected)[:length]), greedy(1, logprobs=5)
+        (hit,), (fresh,) = llm.generate(prompt, params), harsh_llm(model).generate(prompt, params)
+        assert hit.num_cached_tokens == (length - 1) // 2 * 2 and hit.outputs == fresh.outputs
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
@@ -222,11 +224,13 @@ def test_a_draft_ends_before_a_token_that_the_mask_forbids(tiny_folder):
     assert generate(llm, "x", params).text == "aaabbbbbb" and llm.drafts[1] == [[66, 66]]
 
 
-def test_a_slow_mask_in_a_draft_fails_no_request(tiny_folder, monkeypatch):
-    monkeypatch.setattr(constraint, "SECONDS_PER_MASK", 0)  # only saved time is left to spend
-    params = greedy(9, structured_outputs=StructuredOutputsParams(regex="a{9}"))
-    llm = scripted_llm(tiny_folder, [66] * 9)
-    assert generate(llm, "x", params).text == "a" * 9 and llm.engine.stats().draft_tokens == 0
+def test_slow_masks_make_drafts_rare_and_fail_no_request(tiny_folder, monkeypatch):
+    """A real mask then takes 15 ms, just within its limit, and a draft's takes 30."""
+    monkeypatch.setattr(constraint, "time", SimpleNamespace(thread_time=count(step=0.015).__next__))
+    params = greedy(200, structured_outputs=StructuredOutputsParams(regex="a{200}"))
+    llm = scripted_llm(tiny_folder, [66] * 200)
+    assert generate(llm, "x", params).text == "a" * 200
+    assert 5 < llm.engine.stats().draft_tokens < 20
 
 
 def test_a_step_that_fails_gives_its_drafts_blocks_back(model, expected, monkeypatch):
@@ -298,10 +302,10 @@ def test_pass_times_are_recovered_from_a_clock(model, monkeypatch):
     assert measure_pass_time(runner, 512) == pytest.approx(truth)
 
 
-def lookup(token_ids, count, shortest=1, longest=3):
+def lookup(token_ids, most, shortest=1, longest=3):
     answer = type("Answer", (), {"sequence": Sequence(token_ids)})
-    proposer, draft = NgramProposer(shortest, longest), Draft(answer, count)
-    while len(draft) < count and (guess := proposer.guess([draft])[0]):
+    proposer, draft = NgramProposer(shortest, longest), Draft(answer, most)
+    while len(draft) < most and (guess := proposer.guess([draft])[0]):
         draft.append(guess.token_id, 1, answer)
     return draft.token_ids
 

@@ -1,6 +1,7 @@
 """Turning speculation on and off, and seeing what it did: flags, metrics, traces and benchmarks."""
 
 import json
+from math import nan
 
 import pytest
 from typer.testing import CliRunner
@@ -13,8 +14,8 @@ from minipaged.cli import generate as generate_command
 from minipaged.cli.speculation import NGRAM, read_flags, with_default_speculation
 from minipaged.config import EngineConfig
 from minipaged.trace import record
-from servers import server_process
-from speculating import scripted_llm, speculating_llm
+from servers import gated_server, server_process
+from speculating import scripted_llm, speculating_llm, with_free_rows
 from tiny import tiny_model
 
 REPEATING = {"prompt": "abab", "max_tokens": 30, "logit_bias": {66: 99, 67: 98}, "seed": 1}
@@ -119,6 +120,18 @@ def test_a_server_speculates_unasked_streams_the_same_and_counts_every_token(tin
         steps = 1 + server.metric("inter_token_latency_seconds_count")
         assert server.metric("generation_tokens_total") == 30 == steps + accepted
         assert 0 < accepted <= drafted and 0 < drafts < steps
+
+
+def test_a_request_that_fails_during_a_draft_harms_no_other(tiny_folder):
+    body = REPEATING | {"temperature": 0, "n": 2}
+    with gated_server(tiny_folder, speculative_config=NGRAM) as server:
+        server.gate.set()
+        runner = with_free_rows(server.llm.shared).engine.runner
+        logits = runner.logits
+        runner.logits = lambda hidden, rows: logits(hidden, rows) * (nan if len(rows) > 2 else 1)
+        assert "NaN" in server.call("/v1/completions", body).text
+        runner.logits = logits
+        assert server.call("/v1/completions", body).status == server.call("/health").status == 200
 
 
 @pytest.fixture(scope="module")

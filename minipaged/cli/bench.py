@@ -83,6 +83,8 @@ def bench(
         urls = dict(name.split("=", 1) for name in peer or () if "=" in name)
         if set(workload or ()) - set(texts) or set(peer or ()) & set(PEERS) or against or server:
             raise ValueError("Real text goes without other workloads, and with peers as NAME=URL.")
+        if engine.get("speculative_config", {}) is None:
+            raise ValueError("Real text runs with speculation and without: drop --no-speculation.")
         texts = {name: prompts[:requests] for name, prompts in texts.items()}
         sampling = temperature, seed
         return _real_text(texts, model or DEFAULT_MODEL, engine, urls, sampling, repeats, json_path)

@@ -76,7 +76,7 @@ class BlockManager:
         return True
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
-        """Room for draft tokens after the known ones, up to `length`. It takes only free blocks."""
+        """Room for draft tokens after the known ones, up to `length`. False if no block is free."""
         while len(sequence.block_table) * self.block_size < length and self.pool.num_free:
             sequence.block_table.append(self._allocate())
         return len(sequence.block_table) * self.block_size >= length

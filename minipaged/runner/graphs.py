@@ -61,14 +61,13 @@ class GraphRunner(Runner):
         with on_device(self.backend.device):
             if size is None or max(map(len, chunks)) > self.longest_chunk:
                 return super().run(chunks)
-            batch = flatten(chunks, self.block_size)
-            # Our CPU attention takes any chunks, but Triton's was recorded for decodes.
-            if rows > len(chunks) and self.backend.name != "cpu":
-                batch = as_decodes(batch)
-            self._fill_buffers(batch, size)
+            self._fill_buffers(flatten(chunks, self.block_size), size)
             return self.replays[size]()[:rows]
 
     def _fill_buffers(self, batch: Batch, size: int) -> None:
+        # Our CPU attention takes any chunks, but Triton's was recorded for decodes.
+        if len(batch.positions) > len(batch.context_lens) and self.backend.name != "cpu":
+            batch = as_decodes(batch)
         padded = spare_rows(size, batch.block_tables.shape[1])
         for target, rows in zip(padded, batch, strict=True):
             target[: len(rows)] = rows

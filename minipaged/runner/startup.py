@@ -73,9 +73,9 @@ def start_runner(
             compile_kernels(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
         if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
-            # A draft model often has two tokens to catch up on: its last guess, and the model's.
-            speculation = config.speculation
-            longest = 1 + speculation.num_speculative_tokens if speculation else 1 + is_draft
+            longest = 1 + config.speculation.num_speculative_tokens if config.speculation else 1
+            if is_draft:  # it often has two new tokens: its own last guess, and the target's token
+                longest = 2
             most_rows = min(config.max_num_seqs * longest, token_budget)
             record_graphs(runner, most_rows, max_model_len, longest)
     return runner

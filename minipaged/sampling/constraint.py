@@ -21,6 +21,8 @@ from minipaged.sampling.params import SamplingParams
 # Masks are made between steps, so every request waits for them. A usual one takes under 1 ms.
 # A request earns processor time with each token, and may save up a little for a hard mask.
 SECONDS_PER_MASK, MOST_SAVED_SECONDS = 0.02, 2.0
+# Drafts' masks have a smaller account of their own. While it is overdrawn, there are no drafts.
+DRAFT_SECONDS_PER_TOKEN, MOST_DRAFT_SECONDS = 0.002, 0.05
 
 
 class MaskRules:
@@ -47,15 +49,10 @@ class MaskRules:
         listed = params.allowed_token_ids
         self.allowed = _bits_of(listed) if listed else (1 << vocab_size) - 1
         self.allowed &= ~_bits_of(always_banned)
-        self._saved_seconds = MOST_SAVED_SECONDS
-
-    def for_drafts(self) -> "MaskRules":
-        """A draft's masks are not charged to the request, and have no saved time to spend."""
-        rules = copy.copy(self)
-        rules._saved_seconds = 0
-        return rules
+        self._saved_seconds, self.draft_seconds = MOST_SAVED_SECONDS, MOST_DRAFT_SECONDS
 
     def charge_for_mask(self, seconds: float) -> None:
+        self.draft_seconds = min(self.draft_seconds + DRAFT_SECONDS_PER_TOKEN, MOST_DRAFT_SECONDS)
         earned = self._saved_seconds + SECONDS_PER_MASK
         self._saved_seconds = min(earned, MOST_SAVED_SECONDS) - seconds
         if self._saved_seconds < 0:
@@ -80,7 +77,7 @@ class Constraint:
         """The tokens that may come next."""
         return self._allowed.to_bytes(math.ceil(self.rules.vocab_size / 8), "little")
 
-    def advance(self, token_id: int, is_last: bool) -> bool:
+    def advance(self, token_id: int, is_last: bool, is_draft: bool = False) -> bool:
         """Returns whether the answer is whole and ends here, with no end token."""
         self._output.append(token_id)
         if self.rules.grammar is None:
@@ -92,7 +89,8 @@ class Constraint:
         bitmask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise ConstraintError(f"The constraint failed: {explain(self._matcher)}")
-        self.rules.charge_for_mask(time.thread_time() - start)
+        if not is_draft:
+            self.rules.charge_for_mask(time.thread_time() - start)
         self._update(bitmask)
         # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
         has_nothing_to_draw = self.is_satisfied and not self._allowed
@@ -100,15 +98,18 @@ class Constraint:
 
     def assuming(self, token_id: int) -> "Constraint | None":
         """A copy that has advanced by a draft token. None if the draft should stop before it."""
-        if not self._allowed >> token_id & 1:
+        if not self._allowed >> token_id & 1 or self.rules.draft_seconds < 0:
             return None
-        ahead = copy.copy(self)
-        ahead.rules, ahead._output = self.rules.for_drafts(), list(self._output)
+        start, ahead = time.thread_time(), copy.copy(self)
+        ahead._output = list(self._output)
         ahead._matcher = self._matcher and self._matcher.deep_copy()
         try:
-            return None if ahead.advance(token_id, is_last=False) else ahead
+            return None if ahead.advance(token_id, is_last=False, is_draft=True) else ahead
         except ConstraintError:  # if the token is really drawn, its commit meets the error again
             return None
+        finally:
+            if self.rules.grammar:
+                self.rules.draft_seconds -= time.thread_time() - start
 
     def _update(self, grammar_bitmask: bytes | None) -> None:
         rules, allowed = self.rules, self.rules.allowed

@@ -41,16 +41,16 @@ class Metrics:
         labels = [LABEL, "finished_reason"]
         self.ended = Counter("minipaged:request_success", "Answers.", labels, registry=registry)
         self._last_token: WeakKeyDictionary[Branch, float] = WeakKeyDictionary()
+        self._counted: WeakKeyDictionary[Branch, int] = WeakKeyDictionary()
         llm.shared.engine.listeners.append(self.on_step)
 
     def on_step(self, event: Stepped) -> None:
         now = time.monotonic()
-        self.generation_tokens.inc(len(event.advanced))
-        for chunk in event.chunks:
-            if chunk.draft_ids:  # then its sequence gained one token or several
-                self.drafts.inc()
-                self.generation_tokens.inc(len(chunk.sequence) - chunk.start - 2)
+        self.drafts.inc(sum(bool(chunk.draft_ids) for chunk in event.chunks))
         for choice in event.advanced:
+            # A step may give it several tokens, or none if its request has failed.
+            self.generation_tokens.inc(choice.num_generated - self._counted.get(choice, 0))
+            self._counted[choice] = choice.num_generated
             if choice in self._last_token:
                 self.between_tokens.observe(now - self._last_token[choice])
             elif choice is choice.request.branches[0]:

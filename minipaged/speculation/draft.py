@@ -6,7 +6,8 @@
 
 A draw depends only on its logits, the seed and the position. If a draw equals the draft token at
 its position, the next row of logits is the one that the next step would have computed. So the kept
-tokens are exactly those of an engine that does not speculate, greedy or not.
+tokens are those of an engine that does not speculate, greedy or not. That is exact where logits do
+not depend on the batch. On other back ends, a near tie may fall the other way, as in any batch.
 """
 
 from collections.abc import Hashable

@@ -34,12 +34,14 @@ class DraftModelProposer:
         self,
         runner: Runner,
         pass_time: PassTime,
+        target_seconds: float,
         target_blocks: BlockManager,
         target_vocab_size: int,
         max_length: int,
         token_budget: int,
     ) -> None:
         self.runner, self.pass_time = runner, pass_time
+        self.target_seconds = target_seconds  # of the target's decode step
         self.target_pool, self.target_vocab_size = target_blocks.pool, target_vocab_size
         self.max_length, self.token_budget = max_length, token_budget
         caching = target_blocks.enable_prefix_caching
@@ -91,13 +93,18 @@ class DraftModelProposer:
             if not budget or draft.num_known + len(draft) > self.max_length:
                 continue
             follower = self._follow(draft)
-            if self._find_blocks(follower, being_filled):
+            if self._find_blocks(follower, being_filled) and self._can_pay(follower, draft):
                 end = min(len(follower), follower.num_computed + budget)
                 chunks[draft] = Chunk(follower, follower.num_computed, end)
                 budget -= len(chunks[draft])
                 being_filled.add(self.blocks.next_key(follower))
         self.runner.mover.move(self.blocks.take_moves())
         return chunks
+
+    def _can_pay(self, follower: Follower, draft: Draft) -> bool:
+        """Catching up on a long prompt may cost more than drafts could save a short answer."""
+        could_save = draft.answers[0].most_draft_tokens() * self.target_seconds / 2
+        return self.pass_time(len(follower) - follower.num_computed) < could_save
 
     def _follow(self, draft: Draft) -> Follower:
         """Give the follower the draft's tokens. Its K/V is kept for as far as they match."""

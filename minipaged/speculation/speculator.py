@@ -1,8 +1,8 @@
 """Adding drafts to a step that has been scheduled, and rolling back what was rejected.
 
-Drafts use only what the schedule left over: free blocks, and the rest of the token budget. They
-give both back in the same step. So they never cause a preemption, and no sequence is ever
-preempted, swapped or forked with a draft pending.
+Drafts use only what the schedule left over: free blocks, and the rest of the token budget. So
+nobody is preempted to make room for a guess. By the end of the step, each draft token is either an
+ordinary token or gone, so no sequence is ever preempted, swapped or forked with a draft pending.
 """
 
 from collections import defaultdict
@@ -32,13 +32,13 @@ class Speculator:
         blocks: BlockManager,
         token_budget: int,
         proposers: Iterable[Proposer] = (),
-        most_tokens: int = 0,
+        longest_draft: int = 0,
         pass_time: PassTime = UNMEASURED,
     ) -> None:
         self.proposers = list(proposers)
         self.blocks = blocks
         self.token_budget = token_budget
-        self.most_tokens = most_tokens  # in one draft
+        self.longest_draft = longest_draft
         self.pass_time = pass_time
         self.acceptance: dict[Sequence, Acceptance] = defaultdict(Acceptance)
         self.draft_tokens = self.accepted_tokens = 0
@@ -71,7 +71,7 @@ class Speculator:
             return
         for chunk in chunks:
             answer, is_decode = answers[chunk.sequence], chunk.start == len(chunk.sequence) - 1
-            if is_decode and (most := min(answer.most_draft_tokens(), self.most_tokens)):
+            if is_decode and (most := min(answer.most_draft_tokens(), self.longest_draft)):
                 guesses[Draft(answer, most)] = []
                 self.acceptance[chunk.sequence].fade()
 
@@ -126,7 +126,7 @@ class Speculator:
                 if place[proposer] < len(new_ids):
                     was_right = guess.token_id == new_ids[place[proposer]]
                     acceptance.record(guess.kind, was_right)
-                    acceptance.record(proposer, was_right)
+                    acceptance.record(proposer, was_right)  # all its guesses, as one more kind
                 place[proposer] += 1
 
     def forget(self, sequence: Sequence) -> None:

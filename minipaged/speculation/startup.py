@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from minipaged.checks import explain_failure
 from minipaged.config import EngineConfig, SpeculativeConfig
 from minipaged.memory.manager import BlockManager
 from minipaged.models.base import ModelShape
+from minipaged.models.checkpoint import find_weight_files
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
 from minipaged.models.source import Source
@@ -27,6 +29,8 @@ from minipaged.speculation.speculator import Speculator
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger("minipaged")
+
+REFUSAL = "Cannot use the draft model"
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,17 @@ def open_draft_model(
 ) -> DraftModel | None:
     if not config.speculation or (model := config.speculation.model) is None:
         return None
-    pretrained = Pretrained.open(model, None, config.trust_remote_code)
+    with explain_failure(REFUSAL):
+        pretrained = Pretrained.open(model, None, config.trust_remote_code)
     if difference := vocabulary_difference(pretrained, target, tokenizer):
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.name_or_path
         raise ValueError(
             f"The draft model {name or type(model).__name__!r} has another vocabulary: "
             f"{difference}. Choose a small model of the same family."
         )
+    if isinstance(pretrained.origin, Source):
+        with explain_failure(REFUSAL):  # now, and not after the target has been loaded
+            find_weight_files(pretrained.origin)
     # Its errors cannot change a token, so where our int8 kernels run, it uses those.
     own_config = dataclasses.replace(
         config,
@@ -96,8 +104,8 @@ def _find_tokenizer(pretrained: Pretrained) -> Any:
         origin = Source(origin.name_or_path, None, False)
     try:
         return load_tokenizer(origin)
-    except ValueError as error:
-        logger.warning(f"Only the size of the draft model's vocabulary is checked. {error}")
+    except ValueError:
+        logger.warning("The draft model has no usable tokenizer: only vocab_size is compared.")
         return None
 
 
@@ -117,15 +125,15 @@ def start_speculator(
     if draft:
         max_length = min(max_model_len, context_limit(draft.pretrained.config)[0])
         config = dataclasses.replace(draft.config, num_blocks=runner.num_blocks)
-        own = start_runner(
-            config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
-        )
+        with explain_failure(REFUSAL):
+            own = start_runner(
+                config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
+            )
         own_time = measure_pass_time(own, token_budget)
-        vocab_size = runner.model.shape.vocab_size
-        proposers.append(
-            DraftModelProposer(own, own_time, blocks, vocab_size, max_length, token_budget)
-        )
+        target = pass_time(1), blocks, runner.model.shape.vocab_size
+        proposers.append(DraftModelProposer(own, own_time, *target, max_length, token_budget))
         share = own_time(1) / pass_time(1)
         logger.info(f"A pass of the draft model takes {share:.0%} of the time of the model's.")
-    most_tokens = speculation.num_speculative_tokens
-    return Speculator(blocks, token_budget, proposers, most_tokens, pass_time)
+    return Speculator(
+        blocks, token_budget, proposers, speculation.num_speculative_tokens, pass_time
+    )
