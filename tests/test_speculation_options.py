@@ -129,7 +129,7 @@ def test_a_request_that_fails_during_a_draft_harms_no_other(tiny_folder):
         runner = with_free_rows(server.llm.shared).engine.runner
         logits = runner.logits
         runner.logits = lambda hidden, rows: logits(hidden, rows) * (nan if len(rows) > 2 else 1)
-        assert "NaN" in server.call("/v1/completions", body).text
+        assert server.call("/v1/completions", body).status == 500
         runner.logits = logits
         assert server.call("/v1/completions", body).status == server.call("/health").status == 200
 
