@@ -290,7 +290,7 @@ def test_the_length_falls_as_the_batch_grows(model, expected):
 
 
 def test_pass_times_are_recovered_from_a_clock(model, monkeypatch):
-    runner, truth, now = harsh_llm(model).engine.runner, PassTime(0.1, 0.02), [0.0]
+    runner, truth, now = harsh_llm(model).engine.runner, PassTime(0.1, 0.02, 0.085), [0.0]
     run = runner.run
 
     def timed_run(chunks):

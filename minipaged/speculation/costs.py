@@ -19,8 +19,11 @@ class PassTime(NamedTuple):
 
     memory_seconds: float  # to read the weights
     row_seconds: float  # for one row's arithmetic
+    lone_row_seconds: float | None = None  # a pass of one row has kernels of its own
 
     def __call__(self, rows: int) -> float:
+        if rows == 1 and self.lone_row_seconds:
+            return self.lone_row_seconds
         return math.cbrt(self.memory_seconds**3 + (self.row_seconds * rows) ** 3)
 
 
@@ -34,15 +37,16 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
         runner.backend.sample(logits, [Draw(0, logits.shape[1], 1, 0, 0)] * rows)  # waits for a GPU
         return time.perf_counter() - start
 
-    rows = max(2, min(MEASURED_ROWS[runner.backend.device.type], most_rows))
-    tries: list[tuple[float, float]] = []
+    rows = max(3, min(MEASURED_ROWS[runner.backend.device.type], most_rows))
+    tries: list[tuple[float, float, float]] = []
     while len(tries) < (MOST_TRIES if sum(map(sum, tries)) < SECONDS_FOR_TRIES else FEWEST_TRIES):
-        tries.append((seconds(1), seconds(rows)))
-    one, many = map(min, zip(*tries, strict=True))
+        tries.append((seconds(1), seconds(2), seconds(rows)))
+    one, two, many = map(min, zip(*tries, strict=True))
     # However the clock was disturbed, a row costs something, and less than a pass of its own.
-    row_seconds = math.cbrt((many**3 - one**3) / (rows**3 - 1))
-    row_seconds = min(max(row_seconds, one / rows / 4), one / 2)
-    return PassTime(math.cbrt(one**3 - row_seconds**3), row_seconds)
+    two = min(max(two, one), 1.4 * one)
+    row_seconds = math.cbrt((many**3 - two**3) / (rows**3 - 2**3))
+    row_seconds = min(max(row_seconds, two / rows / 4), two / 2.5)
+    return PassTime(math.cbrt(two**3 - (2 * row_seconds) ** 3), row_seconds, one)
 
 
 @dataclass
