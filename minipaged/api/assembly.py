@@ -20,7 +20,7 @@ from minipaged.models.source import Source
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_device
-from minipaged.runner.sizing import DraftBytes, choose_num_host_blocks
+from minipaged.runner.sizing import NO_DRAFT, choose_num_host_blocks
 from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.speculation.startup import open_draft_model, start_speculator
@@ -49,7 +49,7 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     code = "our own definition" if pretrained.is_native else "Transformers' code and our attention"
     logger.info(f"Running {pretrained.config.model_type} on {code}.")
     start = start_ranks if config.tensor_parallel_size > 1 else start_runner
-    draft_bytes = draft.bytes() if draft else DraftBytes()
+    draft_bytes = draft.bytes() if draft else NO_DRAFT
     runner = start(config, pretrained, device, token_budget, max_model_len, draft_bytes)
 
     blocks = make_block_manager(config, runner)

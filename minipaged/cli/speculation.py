@@ -22,12 +22,12 @@ def read_flags(given: dict[str, Any]) -> dict[str, Any]:
     """From engine flags to options of `LLM`. `--no-speculation` gives a config of None."""
     options = dict(given)
     is_on, model, text = (options.pop(name, None) for name in FLAGS)
-    if is_on is False and (model, text) != (None, None):
+    if model is None and text is None:
+        if is_on is not None:
+            options["speculative_config"] = NGRAM if is_on else None
+        return options
+    if is_on is False:
         raise ValueError("--no-speculation cannot go with --draft-model or --speculative-config.")
-    if (model, text) == (None, None):
-        return (
-            options if is_on is None else options | {"speculative_config": NGRAM if is_on else None}
-        )
     with checks.explain_failure("--speculative-config is not JSON"):
         fields = {} if text is None else json.loads(text)
     if not isinstance(fields, dict):
