@@ -13,6 +13,7 @@ from minipaged.bench.real_text import is_loop
 from minipaged.bench.url import Server
 from minipaged.bench.workloads import Job
 from minipaged.sampling.params import SamplingParams
+from minipaged.text.chat import chat_prompt
 
 MAX_TOKENS = 192
 OURS, PLAIN = "minipaged", "no speculation"
@@ -102,8 +103,7 @@ class Comparison:
         tokenizer = self.llms[OURS].get_tokenizer()
         if not tokenizer.chat_template:
             raise ValueError("The real-text workloads need a model with a chat template.")
-        messages = [{"role": "user", "content": text}]
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        return chat_prompt(tokenizer, [{"role": "user", "content": text}])["prompt_token_ids"]
 
     def _ask(self, system: str, prompt: list[int]) -> Reply:
         start = time.perf_counter()
