@@ -32,6 +32,7 @@ def matmul(
     count, depth, step = panels.shape
     panel_bytes, step_bytes, _ = panels.strides
     rows, outputs = out.shape
+    tile_rows = INT8_TILE_ROWS if panels.itemsize == 1 else TILE_ROWS
     for index in prange(threads):
         thread = np.int64(index)
         start, stop = count * thread // threads, count * (thread + 1) // threads
@@ -39,10 +40,11 @@ def matmul(
             height = min(ROWS_PER_PASS, rows - first)
             for number in range(start, stop):
                 panel = address(panels) + number * depth * step
-                # While the tiles read this panel, they fetch the next, as two streams.
-                following = number + 1 if number + 1 < stop else start
-                p = as_bytes(address(panels)) + following * panel_bytes
-                upcoming = p, p + panel_bytes // 2, step_bytes // 2
+                upcoming = _just_ahead(panel, step_bytes, LOOK_AHEAD)
+                if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
+                    following = number + 1 if number + 1 < stop else start
+                    p = as_bytes(address(panels)) + following * panel_bytes
+                    upcoming = p, p + panel_bytes // 2, step_bytes // 2
                 _multiply(
                     (address(out) + first * outputs + number * WIDTH, outputs),
                     (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
