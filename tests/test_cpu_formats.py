@@ -2,16 +2,17 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import kernel_checks as checks
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels.cpu import CpuBackend, formats, products, self_check
+from minipaged_kernels.cpu import CpuBackend, formats, products, record, self_check
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
 from minipaged_kernels.cpu.int8 import Int8Linear, PlainInt8Linear
-from minipaged_kernels.cpu.linear import Float32Linear
+from minipaged_kernels.cpu.linear import Float32Linear, stagger
 from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 from minipaged_kernels.reference import ReferenceBackend
 
@@ -83,6 +84,20 @@ def test_a_broken_row_stays_broken_and_harms_no_other(layer, broken):
     x[1, 35] = broken
     out = torch.as_tensor(CpuBackend(layer=layer).linear(torch.ones(5, 40))(x.numpy()))
     assert out.isfinite().tolist() == [[True] * 5, [False] * 5, [True] * 5]
+
+
+@pytest.mark.parametrize("rows", [2, 13, 125])
+@pytest.mark.parametrize(
+    ("layer", "inputs"), [(Float32Linear, 1024), (Bfloat16Linear, 2048), (Int8Linear, 16384)]
+)
+def test_staggered_rows_keep_their_bits_and_are_replayed(layer, inputs, rows):
+    torch.manual_seed(0)
+    linear = CpuBackend(layer=layer).linear(torch.randn(33, inputs))
+    x = np.zeros((rows, inputs), np.float32)
+    assert stagger(linear.prepare(x)).strides[0] % 4096 == 64
+    replay = record(lambda: linear(x))
+    x[:] = torch.randn(x.shape).numpy()
+    assert (replay() == np.concatenate([linear(row[None]) for row in x])).all()
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)

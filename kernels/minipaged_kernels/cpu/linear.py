@@ -7,13 +7,14 @@ from numba import prange
 from torch import Tensor
 
 from minipaged_kernels.cpu import formats
-from minipaged_kernels.cpu.buffers import Arena
+from minipaged_kernels.cpu.buffers import CACHE_LINE, Arena
 from minipaged_kernels.cpu.jit import FEW_ROWS, kernel, thread_count
 from minipaged_kernels.cpu.matmul import matmul, matvec
 from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
 from minipaged_kernels.cpu.vector import address, lane, load
 
 WEIGHTS_AT_ONCE = 2**19  # while packing, so that no copy of a whole matrix is ever made
+CACHE_WAY = 4096  # addresses this far apart compete for one set of the L1 cache, of 8 to 12 lines
 
 
 class PackedLinear:
@@ -51,8 +52,10 @@ class PackedLinear:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         padded = len(self.bias)
         out = np.empty((len(x), padded), np.float32)
-        multiply = matvec if len(x) == 1 else matmul
-        multiply(self.panels, self.bias, self.prepare(x), out, thread_count())
+        if len(x) == 1:
+            matvec(self.panels, self.bias, self.prepare(x), out, thread_count())
+        else:
+            matmul(self.panels, self.bias, stagger(self.prepare(x)), out, thread_count())
         if padded == self.outputs:
             return out
         trimmed = np.empty((len(x), self.outputs), np.float32)
@@ -80,6 +83,15 @@ class Float32Linear(PackedLinear):
         widen_rows(self.panels, ids, out)
 
 
+def stagger(x: np.ndarray) -> np.ndarray:
+    """Pad the rows if they would all start in one cache set, where a tile's evict each other."""
+    if x.strides[0] % CACHE_WAY:
+        return x
+    padded = np.empty((len(x), x.shape[1] + CACHE_LINE // x.itemsize), x.dtype)
+    copy_columns(x, padded)
+    return padded
+
+
 def as_format(panels: Tensor, dtype: np.dtype) -> np.ndarray:
     """The same bytes, with all the axes of a step joined."""
     steps = panels.contiguous().view(-1).view(torch.uint8).view(*panels.shape[:2], -1)
@@ -96,7 +108,7 @@ def widen_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
 
 @kernel(serial_below=FEW_ROWS)
 def copy_columns(source: np.ndarray, out: np.ndarray) -> None:
-    """`out[:] = source[:, :n]`, as a kernel so that a recording repeats it."""
+    """As many as both have. It is a kernel so that a recording repeats it."""
     for row in prange(len(out)):
-        for column in range(out.shape[1]):
+        for column in range(min(source.shape[1], out.shape[1])):
             out[row, column] = source[row, column]
