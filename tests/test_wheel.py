@@ -38,7 +38,11 @@ def test_the_wheel_works_with_no_checkout_and_no_compiler(tiny_folder, tmp_path)
     script = "import minipaged_kernels as k, minipaged.learn as l; print(k, l.lesson(8).__file__)"
     assert python("-c", script).count(str(site)) == 2
     python("-m", "minipaged", "lessons", "course")
-    assert len(list((tmp_path / "course").glob("*.ipynb"))) == 12
+    copied, written = (
+        {path.name for path in folder.glob("*.ipynb")}
+        for folder in (tmp_path / "course", ROOT / "lessons")
+    )
+    assert copied == written and "12_speculation.ipynb" in copied
     python("-m", "minipaged", "lessons", "workbook", "--workbook")
     fill(tmp_path / "workbook", "grow")
     script = "from minipaged import learn; print(learn.Course('workbook').credit('grow'))"
