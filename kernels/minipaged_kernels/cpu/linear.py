@@ -84,7 +84,7 @@ class Float32Linear(PackedLinear):
 
 
 def stagger(x: np.ndarray) -> np.ndarray:
-    """Pad the rows if they would all start in one cache set, where a tile's evict each other."""
+    """Pad rows that would all start in one cache set, so that they do not evict each other."""
     if x.strides[0] % CACHE_WAY:
         return x
     padded = np.empty((len(x), x.shape[1] + CACHE_LINE // x.itemsize), x.dtype)
@@ -108,7 +108,7 @@ def widen_rows(panels: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
 
 @kernel(serial_below=FEW_ROWS)
 def copy_columns(source: np.ndarray, out: np.ndarray) -> None:
-    """As many as both have. It is a kernel so that a recording repeats it."""
+    """Copy the columns that both arrays have, in a kernel so that a recording repeats it."""
     for row in prange(len(out)):
         for column in range(min(source.shape[1], out.shape[1])):
             out[row, column] = source[row, column]
