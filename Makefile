@@ -12,7 +12,7 @@ SLOW := slow or browser or router or namespaces
 # The other files import packages that a GPU machine need not have.
 GPU_TESTS := $(addprefix tests/test_,triton_kernels.py triton_engine.py gpu.py devices.py fallback.py)
 
-.PHONY: demo workbook lessons notebooks test test-slow test-arm test-clients test-evals soak lint bench gpu-check
+.PHONY: demo workbook lessons book notebooks test test-slow test-arm test-clients test-evals soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -23,6 +23,10 @@ workbook: $(VENV)/.installed-lessons
 
 lessons: $(VENV)/.installed-lessons
 	$(BIN)/jupyter lab lessons
+
+book: $(VENV)/.installed-book
+	rm -rf build/book
+	$(BIN)/python book/make_book.py build/book
 
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
@@ -87,6 +91,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-lessons: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[lessons]'
+	@touch $@
+
+$(VENV)/.installed-book: $(VENV)/.installed
+	$(PIP_INSTALL) --editable '.[book]'
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -20,6 +20,8 @@ function show(index) {
   add(byId("sentence"), "span", "", rest);
   drawFrame(byId("stage"), trace, trace.frames[current], blockIds);
   if (current === last) pause();
+  // For a page that embeds the player, and wants to fit its frame.
+  parent.postMessage({ playerHeight: Math.ceil(document.documentElement.offsetHeight) }, "*");
 }
 
 function pause() {

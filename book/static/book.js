@@ -1,0 +1,11 @@
+"use strict";
+
+// A trace player's frame is sandboxed, so it cannot be measured. It reports its height instead.
+addEventListener("message", ({ source, data }) => {
+  for (const frame of document.querySelectorAll("iframe")) {
+    if (frame.contentWindow === source && data.playerHeight > 0) frame.height = data.playerHeight;
+  }
+});
+
+// The search quotes each result by fetching its page, which browsers forbid for files on disk.
+DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = location.protocol !== "file:";
