@@ -1,4 +1,4 @@
-"""Names that earlier releases had, and where they are now. Nothing else depends on this file."""
+"""Names that earlier releases had, and where they are now. The engine itself uses none."""
 
 import importlib
 import sys

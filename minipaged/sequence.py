@@ -4,6 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 
+def blocks_for(num_tokens: int, block_size: int) -> int:
+    """How many blocks hold so many tokens. The last one may be partly empty."""
+    return (num_tokens + block_size - 1) // block_size
+
+
 @dataclass(eq=False)
 class Sequence:
     """A token is *known* once we have its id, and *computed* once its K/V is stored.

@@ -29,7 +29,7 @@ def test_a_step_can_be_executed_twice(model):
     while engine.requests:
         chunks = engine.scheduler.schedule()
         engine.runner.mover.move(engine.scheduler.blocks.take_moves())
-        first, second = (execute(chunks, engine.branches, engine.runner, 8) for _ in range(2))
+        first, second = (execute(chunks, engine.branches, engine.runner, 8, {}) for _ in range(2))
         assert first == second
         engine._commit(chunks, [], second)
     assert engine.step() == [expected]

@@ -258,3 +258,12 @@ def test_two_hosts_under_torchrun(two_hosts, tiny_folder, tmp_path, cable_is_cut
         for host in hosts:
             _, errors = host.communicate(timeout=90)
             assert (host.returncode != 0) == ("stopped answering" in errors) == cable_is_cut, errors
+
+
+def test_a_machine_with_no_loopback_address_is_left_to_choose(monkeypatch):
+    from minipaged.parallel.group import on_loopback
+
+    monkeypatch.setattr("psutil.net_if_addrs", dict)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with on_loopback():
+        assert "GLOO_SOCKET_IFNAME" not in os.environ

@@ -95,7 +95,7 @@ def pressure(size=4):
     first = Row(0, "running", size + 1, size, 1, [0])
     seconds = {
         "Busy.": Row(1, "running", 4, 2, 2, [1]),
-        "Swapped.": Row(1, "swapped", 4, 0, 0, [], host_table=[3]),
+        "Swapped.": Row(1, "swapped", 4, 0, 0, [], host_table=[3], host_stored=2),
         "Preempted.": Row(1, "preempted", 4, 0, 0, []),
     }
     frames = [
@@ -161,11 +161,10 @@ def test_timelines_explain_only_the_looks_that_occur():
     run = new_run(Job([1], 3))
     run.log({0: 1})
     assert legend(pictures.timelines({"T": run})) == ["arrives", "one token fed"]
-    run.log({}, preempted=[0], on_host=[0])
+    run.log({}, preempted=[0])
     run.log({0: 1})
     figure = pictures.timelines({"T": run})
-    assert texts(figure) == ["in host memory"]
-    assert legend(figure)[2:] == ["preempted", "K/V in host memory"]
+    assert legend(figure) == ["arrives", "waiting", "one token fed", "preempted"]
 
 
 @pytest.mark.parametrize(("passes", "numbers"), [(10, ["64", "64"]), (120, [])])

@@ -310,14 +310,16 @@ def test_a_bad_start_fails_before_any_model_loads(server, flags, problem):
 def test_own_defaults_own_template_and_a_drain_on_sigterm(tiny_folder, tmp_path, llm):
     for path in tiny_folder.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    config = {"do_sample": True, "temperature": 0.7, "top_k": 5, "max_new_tokens": 9}
+    config = {"do_sample": True, "temperature": 0.7, "top_k": 5, "max_new_tokens": 16}
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     (tmp_path / "mine.jinja").write_text("{{ bos_token }}{{ messages[0].content }}!", "utf-16")
     with server_process(tmp_path, "--chat-template", tmp_path / "mine.jinja") as server:
         chat = server.client().chat.completions.create
         asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 4}
-        params = SamplingParams(temperature=0.7, top_k=5, max_tokens=9, seed=4)
+        params = SamplingParams(temperature=0.7, top_k=5, max_tokens=16, seed=4)
         assert chat(**asked).choices[0].message.content == generate(llm, "Hi!", params).text
+        # 16 is also the default of SamplingParams, which a chat does not take.
+        assert chat(**asked, extra_body={"ignore_eos": True}).usage.completion_tokens == 16
 
         stream = chat(**asked, stream=True, n=4, max_tokens=2000, extra_body={"ignore_eos": True})
         next(stream)

@@ -327,3 +327,16 @@ def test_other_requests_are_answered_while_a_schema_compiles(scripted, monkeypat
     assert chat_both_ways(scripted, "b", structured_outputs={"choice": ["a"]})[1] == "a"
     may_finish.set()
     assert json.load(waiting.getresponse())["choices"][0]["text"] == "null"
+
+
+def test_reasoning_items_stay_with_the_turn_that_follows_them():
+    from minipaged.serve.responses_input import ResponseRequest
+
+    def thought(text):
+        return {"type": "reasoning", "content": text}
+
+    items = [{"role": "user", "content": "Hi"}, thought("A"), thought("B")]
+    items += [{"role": "assistant", "content": "x"}, thought("C")]
+    items += [{"role": "assistant", "content": "y"}]
+    _, *turns = ResponseRequest.from_fields({"input": items}).as_chat().messages
+    assert [(turn.reasoning, turn.content) for turn in turns] == [("A\nB", "x"), ("C", "y")]

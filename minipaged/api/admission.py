@@ -2,7 +2,7 @@
 
 from minipaged.engine.request import BaseRequest
 from minipaged.engine.scheduler import Scheduler
-from minipaged.sequence import Sequence
+from minipaged.sequence import Sequence, blocks_for
 
 
 class QueueFullError(RuntimeError):
@@ -46,5 +46,5 @@ class AdmissionControl:
     def _place(self, sequence: Sequence) -> None:
         seated = min(sequence.seats, self.free_seats) if self._can_run(sequence) else 0
         self.free_seats -= seated
-        self.free_blocks -= -(-len(sequence) // self.block_size) if seated else 0
+        self.free_blocks -= blocks_for(len(sequence), self.block_size) if seated else 0
         self.queued += sequence.seats - seated

@@ -1,8 +1,7 @@
-"""Putting an engine together: a tokenizer, a runner, a block manager and a scheduler."""
+"""Putting an engine together: a validator, a scheduler with its blocks, a runner, a speculator."""
 
 import logging
 import os
-import reprlib
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Validator
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.swap import SwappingBlockManager
-from minipaged.models.generation_config import SAMPLING, ignored_settings
+from minipaged.models.generation_config import SAMPLING
 from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
 from minipaged.models.source import Source
+from minipaged.models.startup_log import log_what_runs
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_device
@@ -51,7 +51,7 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     end_token_ids = pretrained.end_token_ids  # now, since it may refuse the generation config
     log_what_runs(pretrained)
     start = start_ranks if config.tensor_parallel_size > 1 else start_runner
-    draft_bytes = draft.bytes() if draft else NO_DRAFT
+    draft_bytes = draft.memory_needed() if draft else NO_DRAFT
     runner = start(config, pretrained, device, token_budget, max_model_len, draft_bytes)
 
     blocks = make_block_manager(config, runner)
@@ -65,37 +65,26 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         seed=config.seed,
         parsers=Parsers(config.tool_call_parser, config.reasoning_parser),
         pool_option=pool_option(config, device),
+        has_default_length=pretrained.generation_config.max_new_tokens is not None,
     )
     scheduler = Scheduler(blocks, config.max_num_seqs, token_budget)
-    sizes = token_budget, max_model_len
-    speculator = start_speculator(config.speculation, draft, runner, blocks, *sizes)
+    speculator = start_speculator(
+        config.speculation, draft, runner, blocks, token_budget, max_model_len
+    )
     return Engine(validator, scheduler, runner, speculator)
 
 
-def log_what_runs(pretrained: Pretrained) -> None:
-    code = "our own definition" if pretrained.is_native else "Transformers' code and our attention"
-    logger.info(f"Running {pretrained.config.model_type} on {code}.")
-    if pretrained.is_multimodal:
-        logger.info(f"It is the text model of a {pretrained.whole_config.model_type} checkpoint.")
-    if pretrained.warning:
-        logger.warning(pretrained.warning)
-    if adapter := pretrained.adapter:
-        logger.info(f"Merging the adapter {adapter.source.name!r} into {pretrained.origin.name!r}.")
-        adapter.warn_of_unknown_options()
-    generation_config, (context, _) = pretrained.generation_config, context_limit(pretrained.config)
-    if ignored := ignored_settings(generation_config, context):
-        named = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in ignored.items())
-        why = " It does not set do_sample." if ignored.keys() & SAMPLING else ""
-        logger.warning(f"These settings of the generation config are not applied: {named}.{why}")
-
-
 def make_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:
-    pool = runner.num_blocks, config.block_size, config.enable_prefix_caching
+    num_blocks, block_size, caches_prefixes = (
+        runner.num_blocks,
+        config.block_size,
+        config.enable_prefix_caching,
+    )
     if config.preemption_mode == "recompute":
-        return BlockManager(*pool)
+        return BlockManager(num_blocks, block_size, caches_prefixes)
     num_host_blocks = choose_num_host_blocks(config, runner)
     runner.mover.reserve_host_blocks(num_host_blocks)
-    return SwappingBlockManager(*pool, num_host_blocks)
+    return SwappingBlockManager(num_blocks, block_size, caches_prefixes, num_host_blocks)
 
 
 def choose_max_model_len(config: EngineConfig, pretrained: Pretrained) -> int:

@@ -94,7 +94,7 @@ def _whole_reply(
     arguments = {tool.name: _arguments_rule(tool, is_forced) for tool in tools}
     added_tokens = validator.require_tokenizer("chat").get_added_vocab()
     lark = reply_grammar(reply, lark_of(answer) if answer else None, arguments, added_tokens)
-    validator.grammars.vocabulary()
+    validator.grammars.vocabulary()  # first, so that a tokenizer's fault is not blamed on a tool
     try:
         validator.grammars.compile(lark)
     except ValueError:

@@ -209,23 +209,25 @@ class SharedEngine:
         if failure:
             self._on_failure(failure)
             self._fail_all_if_stopped()
-            # A failed forward pass hits the calls in it. Any other failure hits them all.
-            hit = [engine.branches.get(chunk.sequence) for chunk in engine.executing]
-            hit_ids = (
-                [each.request.request_id for each in hit if each] if hit else self._subscribers
-            )
-            for subscription in {self._subscribers.get(key) for key in hit_ids}:
-                if subscription:
-                    self._abort(subscription, failure)
+            self._fail_calls(failure)
         for request_id, request in list(engine.advanced.items()):
-            find = self._subscribers.pop if request.finished else self._subscribers.get
-            subscriber = find(request_id, None)
+            subscriber = self._subscribers.get(request_id)
+            if request.finished:
+                self._subscribers.pop(request_id, None)
             if subscriber and (request.finished or not subscriber.final_only):
                 self._undelivered.append((subscriber, request.output()))
         engine.advanced.clear()
         if not engine.requests:  # whoever is left was ended from outside, as `LLM.close` does
             for subscription in set(self._subscribers.values()):
                 self._abort(subscription)
+
+    def _fail_calls(self, failure: Exception) -> None:
+        """A failed forward pass hits the calls in it. Any other failure hits them all."""
+        hit = [self.engine.branches.get(chunk.sequence) for chunk in self.engine.executing]
+        hit_ids = [each.request.request_id for each in hit if each] if hit else self._subscribers
+        for subscription in {self._subscribers.get(key) for key in hit_ids}:
+            if subscription:
+                self._abort(subscription, failure)
 
     def _fail_all_if_stopped(self) -> None:
         """It leaves the engine alone, which may be in any state."""

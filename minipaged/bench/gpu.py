@@ -116,7 +116,7 @@ def attention_table(name: str, results: list[AttentionResult], copy_rate: float)
     for heading in ("Sequences", "Queries", "Context", "Time", "GB/s", "Of copy", "Time / SDPA's"):
         table.add_column(heading, justify="right")
     for result in results:
-        rate, is_decode = result.bytes_per_second, result.queries == 1  # prompts wait for no memory
+        rate, is_decode = result.bytes_per_second, result.queries == 1  # only it is memory-bound
         table.add_row(
             *map(str, (result.sequences, result.queries, result.context)),
             f"{result.seconds * 1e6:,.0f} us",

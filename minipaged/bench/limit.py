@@ -52,5 +52,7 @@ def least_seconds(
         stored = sum(contexts) - common * (len(contexts) - 1)
         read = (layer_weights + head_weights) * weight_size
         read += stored * shape.kv_bytes_per_token(torch.float32)
-        seconds += max(operations / ceilings[0], read / ceilings.bytes_per_second)
+        seconds += max(
+            operations / ceilings.operations_per_second, read / ceilings.bytes_per_second
+        )
     return seconds

@@ -41,7 +41,8 @@ def compare(systems: list[str], setup: Setup, rounds: list[list[Job]]) -> list[R
     runs: dict[str, list[Run]] = {system: [] for system in systems}
     for jobs in rounds:
         for system in systems:  # alternating, so that a noisy minute does not hit one alone
-            if system != REFERENCE or not runs[system] or len(systems) == 2:  # it is very slow
+            # The reference is slow, so it runs once unless it is the only peer.
+            if system != REFERENCE or not runs[system] or len(systems) == 2:
                 print(f"Running {system}...", file=sys.stderr, flush=True)
                 runs[system].append(_run_apart(system, setup, jobs))
     reference = next((runs[name][0].outputs for name in (REFERENCE, "exact") if name in runs), None)

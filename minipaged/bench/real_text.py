@@ -1,4 +1,4 @@
-"""Prompts for measuring speculation, which random token ids would flatter. They are our own."""
+"""Our own prompts for speculation. Answers to random token ids loop, which overstates its gain."""
 
 LOOP_WORDS, LOOP_SHARE = 6, 0.25
 

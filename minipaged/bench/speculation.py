@@ -107,7 +107,7 @@ class Comparison:
 
     def _ask(self, system: str, prompt: list[int]) -> Reply:
         start = time.perf_counter()
-        if server := self.servers.get(system):  # its answer may be another than ours
+        if server := self.servers.get(system):  # its answer may differ from ours
             reply = server.stream(Job(prompt, MAX_TOKENS), ignore_eos=False, **self.sampling)
             if reply.status != 200:
                 raise ValueError(f"{system} did not answer: {reply.text}")

@@ -90,6 +90,7 @@ class Server:
             ) from None
 
     def get(self, path: str) -> str:
+        """Copies of the first release's lesson 8 call this."""
         with self._open(path) as response:
             return response.read().decode()
 

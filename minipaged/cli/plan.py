@@ -11,6 +11,7 @@ from rich.table import Table
 from minipaged import checks
 from minipaged.cli.options import FORMATS, flag_group, flags_of
 from minipaged.config import EngineConfig
+from minipaged.sequence import blocks_for
 
 if TYPE_CHECKING:
     import torch
@@ -96,7 +97,7 @@ def capacity(
 
     per_token = ModelShape.from_config(config).kv_bytes_per_token(kv_dtype)
     slots = max(0, memory - weight_bytes) // per_token
-    blocks_each = -(-typical_length // block_size)
+    blocks_each = blocks_for(typical_length, block_size)
     paged = slots // block_size // blocks_each
     return Capacity(weight_bytes, per_token, slots, slots // context, paged)
 

@@ -116,8 +116,9 @@ class BeamRequest(BaseRequest):
 
     def output(self) -> RequestOutput:
         """Progress alone. The beams are in `result`."""
-        prompt = self.prompt, self.prompt_token_ids
-        return RequestOutput(self.request_id, *prompt, None, [], self.finished, 0)
+        return RequestOutput(
+            self.request_id, self.prompt, self.prompt_token_ids, None, [], self.finished, 0
+        )
 
     def result(self) -> BeamSearchOutput:
         """After an abort, the beams as they stood."""

@@ -51,7 +51,7 @@ class Request(BaseRequest):
             self.prompt_token_ids,
             None if self.params.prompt_logprobs is None else self.prompt_logprobs,
             [choice.output() for choice in self.branches],
-            self.num_unfinished == 0,
+            self.finished,
             self.branches[0].sequence.num_cached_tokens or 0,
         )
 
@@ -100,9 +100,13 @@ class Choice(Branch):
         if token_id in self.request.end_token_ids:
             return None
         ahead = copy.copy(self)
-        ahead.counts = self.counts and self.counts.assuming(token_id)
-        ahead.constraint = self.constraint and self.constraint.assuming(token_id)
-        return None if self.constraint and not ahead.constraint else ahead
+        if self.counts:
+            ahead.counts = self.counts.assuming(token_id)
+        if self.constraint:
+            ahead.constraint = self.constraint.assuming(token_id)
+            if ahead.constraint is None:
+                return None
+        return ahead
 
     def commit(self, samples: list[Sample]) -> None:
         """Append tokens until one ends the answer. An error fails this request and no other."""
@@ -160,7 +164,7 @@ class Choice(Branch):
             self._output = CompletionOutput(
                 self.index,
                 self.text.visible,
-                self.sequence.token_ids[self.prompt_length :],
+                self.token_ids,
                 list(self.logprobs) if has_logprobs else None,
                 self.cumulative_logprob if has_logprobs else None,
                 self.finish_reason,

@@ -83,21 +83,26 @@ class Engine:
             known = len(chunk.sequence.token_ids)
             self.scheduler.mark_computed(chunk, known if chunk.sequence.is_held else known - 1)
 
-        forks: dict[Branch, list[Branch]] = {}
-        for request in advanced.values():
-            if new := request.after_step():  # samples split off, and beams are selected
-                self.branches |= {child.sequence: child for each in new.values() for child in each}
-                self.scheduler.fork({p.sequence: [c.sequence for c in new[p]] for p in new})
-                forks |= new
+        forks = self._fork(advanced.values())
+        sampled, preempted = result.samples.keys(), self.scheduler.preempted
+        event = Stepped(chunks, self.branches, sampled, moves, forks, preempted, self._step_start)
         try:
             for listener in self.listeners:
-                sampled, preempted = result.samples.keys(), self.scheduler.preempted
-                what = chunks, self.branches, sampled, moves, forks, preempted
-                listener(Stepped(*what, self._step_start))
+                listener(event)
         finally:
             for request in advanced.values():
                 if request.just_finished:
                     self._free_finished(request)
+
+    def _fork(self, requests: Iterable[BaseRequest]) -> dict[Branch, list[Branch]]:
+        """Samples split off, and beams are selected. Returns each parent's children."""
+        forks: dict[Branch, list[Branch]] = {}
+        for request in requests:
+            if new := request.after_step():
+                self.branches |= {child.sequence: child for each in new.values() for child in each}
+                self.scheduler.fork({p.sequence: [c.sequence for c in new[p]] for p in new})
+                forks |= new
+        return forks
 
     def _free_finished(self, request: BaseRequest) -> None:
         for branch in request.just_finished:

@@ -22,7 +22,6 @@ READERS: dict[type, Callable[..., list[Any]]] = {
     BeamRow: best_candidates,
 }
 ROWS_AT_ONCE = 64  # a row of logits is as wide as the vocabulary: keep few of them alive
-NO_DRAFTS: Mapping[Sequence, Draft] = {}
 
 
 class StepResult(NamedTuple):
@@ -35,20 +34,22 @@ def execute(
     branches: Mapping[Sequence, Branch],
     runner: Runner,
     max_rows: int,
-    drafts: Mapping[Sequence, Draft] = NO_DRAFTS,
+    drafts: Mapping[Sequence, Draft],
 ) -> StepResult:
     hidden = runner.run(chunks)  # [tokens, hidden]
 
     wanted = defaultdict(list)  # kind of row -> [(index in `hidden`, whose it is, the row)]
-    end = 0
+    first_row = 0  # of the chunk, in `hidden`
     for chunk in chunks:
-        branch, end = branches[chunk.sequence], end + chunk.end - chunk.start
+        branch = branches[chunk.sequence]
         for position in chunk.logits_positions():
+            index = first_row + position - chunk.start
             row = (drafts[chunk.sequence] if chunk.draft_ids else branch).row_at(position)
-            wanted[type(row)].append((end - (chunk.end - position), branch, row))
+            wanted[type(row)].append((index, branch, row))
             if type(row) is SamplingRow:  # the end of one prompt gives n first tokens
                 for sibling in branch.request.unforked:
-                    wanted[SamplingRow].append((end - 1, sibling, sibling.row_at(position)))
+                    wanted[SamplingRow].append((index, sibling, sibling.row_at(position)))
+        first_row += chunk.end - chunk.start
 
     result = StepResult({}, {})
     for kind, entries in wanted.items():

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from minipaged.engine.queues import Call, Queues
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.prefix_cache import CachedBlock
-from minipaged.sequence import Chunk, Sequence
+from minipaged.sequence import Chunk, Sequence, blocks_for
 
 
 @dataclass
@@ -60,8 +60,9 @@ def fair_order(queues: Queues) -> list[tuple[Sequence, Budget]]:
         budget = combined if call.is_single else Budget(0)
         budget.tokens += share
         for rank, sequence in enumerate(group):
-            entries.append((rank, sequence in call.waiting, call.turn, sequence, budget))
-    return [entry[3:] for entry in sorted(entries)]
+            priority = rank, sequence in call.waiting, call.turn
+            entries.append((priority, sequence, budget))
+    return [(sequence, budget) for _, sequence, budget in sorted(entries)]
 
 
 def pass_on_unused_shares(
@@ -111,7 +112,7 @@ def choose_victim(
     return next((victim for victim in map(_last_in_line, calls) if victim not in scheduled), None)
 
 
-def explain(
+def describe_preemption(
     queues: Queues, blocks: BlockManager, victim: Sequence, needed_by: Sequence | None
 ) -> Preemption:
     """Call before the victim loses its blocks."""
@@ -134,7 +135,7 @@ def can_make_room(
     oldest = (islice(_leader_first(call), spared) for call in queues.active_calls() if call.running)
     kept = {block for sequence in chain(scheduled, *oldest) for block in sequence.block_table}
     kept -= {hit.block for hit in hits}  # it would share those
-    return len(kept) + -(-len(to_admit) // blocks.block_size) <= blocks.pool.num_blocks
+    return len(kept) + blocks_for(len(to_admit), blocks.block_size) <= blocks.pool.num_blocks
 
 
 def _largest_first(queues: Queues, fewest_running: int) -> list[Call]:

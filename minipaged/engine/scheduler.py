@@ -29,7 +29,8 @@ class Scheduler(Queues):
         for sequence, budget in fairness.fair_order(self):
             if not budget.tokens:
                 continue
-            if self._grow(sequence) if sequence in self.running else self._admit(sequence):
+            has_blocks = self._grow(sequence) if sequence in self.running else self._admit(sequence)
+            if has_blocks:
                 start, end = sequence.num_computed, len(sequence.token_ids)
                 if end - start > budget.tokens:  # chunked prefill: the rest comes in later steps
                     end = start + budget.tokens
@@ -76,7 +77,9 @@ class Scheduler(Queues):
         """The victim keeps its tokens. Unless its K/V is swapped out, they return as a prompt."""
         to_admit = needed_by if needed_by in self.waiting else None
         if victim := fairness.choose_victim(self, self._chunks, to_admit):
-            self.preempted.append(fairness.explain(self, self.blocks, victim, needed_by))
+            self.preempted.append(
+                fairness.describe_preemption(self, self.blocks, victim, needed_by)
+            )
             self.blocks.evict(victim)
             self.move_to_front_of_waiting(victim)
             self.preemptions += 1

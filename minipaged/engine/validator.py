@@ -9,10 +9,9 @@ from typing import Any
 from minipaged import checks
 from minipaged.engine.beams import BeamRequest
 from minipaged.engine.choices import Request
-from minipaged.sampling.constraint import MaskRules
+from minipaged.engine.mask_rules import make_mask_rules
 from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
-from minipaged.sampling.structured import lark_of
 from minipaged.text.tokenizer import Tokenizer, encode
 from minipaged.text.tool_formats import Parsers
 
@@ -34,7 +33,8 @@ class Validator:
         default_params: SamplingParams,
         seed: int | None,
         parsers: Parsers,
-        pool_option: str = "num_blocks",
+        pool_option: str,
+        has_default_length: bool,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
@@ -44,7 +44,8 @@ class Validator:
         self.max_length = min(max_model_len, pool_slots)
         self.end_token_ids = end_token_ids
         self.default_params = default_params
-        self.parsers = parsers
+        self.has_default_length = has_default_length  # the checkpoint set its `max_tokens`
+        self.parsers = parsers  # for `api/chat.py`, which turns a conversation into a prompt
         self.grammars = GrammarCompiler(tokenizer, vocab_size)
         self._seeds = random.Random(seed)
 
@@ -54,14 +55,14 @@ class Validator:
         params = self.check_params(params)
         fields = self._common_fields(request_id, prompt, params.max_tokens, params.ignore_eos)
         fields["end_token_ids"] |= frozenset(params.stop_token_ids or ())
-        mask_rules = self._mask_rules(params, fields["end_token_ids"])
+        mask_rules = make_mask_rules(
+            params, fields["end_token_ids"], self.tokenizer, self.grammars, self.vocab_size
+        )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        if params.stop and params.skip_special_tokens:
-            stops, added = "\n".join(params.stop), self.added_tokens.items()
-            fields["hidden_stop_tokens"] = {
-                i: token.content for i, token in added if token.special and token.content in stops
-            }
-        return Request(**fields, params=params, seed=seed, mask_rules=mask_rules)
+        hidden = self._hidden_stop_tokens(params)
+        return Request(
+            **fields, params=params, seed=seed, mask_rules=mask_rules, hidden_stop_tokens=hidden
+        )
 
     def make_beam_request(
         self, request_id: str, prompt: Prompt, params: BeamSearchParams
@@ -118,20 +119,17 @@ class Validator:
             checks.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
         if params.stop:
             self.require_tokenizer("A stop string")
+        for name in ("structured_outputs", "bad_words"):
+            if getattr(params, name):
+                self.require_tokenizer(name)
         return params
 
-    def _mask_rules(self, params: SamplingParams, ends: frozenset[int]) -> MaskRules | None:
-        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
-            return None
-        grammar, bad_words = None, []
-        if params.structured_outputs:
-            self.require_tokenizer("structured_outputs")
-            grammar = self.grammars.compile(lark_of(params.structured_outputs))
-        for word in params.bad_words or ():
-            for text in (word.lstrip(), " " + word.lstrip()):  # it has other tokens after a space
-                token_ids = encode(self.require_tokenizer("bad_words"), text, False)
-                bad_words += [self.check_token_ids("bad_words", token_ids)] if token_ids else []
-        return MaskRules(params, grammar, bad_words, ends, self.vocab_size)
+    def _hidden_stop_tokens(self, params: SamplingParams) -> dict[int, str]:
+        """Special tokens that a stop string contains, and that the text will leave out."""
+        if not (params.stop and params.skip_special_tokens):
+            return {}
+        stops, added = "\n".join(params.stop), self.added_tokens.items()
+        return {i: token.content for i, token in added if token.special and token.content in stops}
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

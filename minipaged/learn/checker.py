@@ -1,4 +1,4 @@
-"""Getting a verdict on a learner's code from another process, which may hang or crash for us."""
+"""Judging a learner's code in another process, so that a hang or a crash does not end ours."""
 
 import atexit
 import contextlib
@@ -55,11 +55,13 @@ class Checker:
         if not self._send(request):  # it had been idle for long, and has left
             self.close()
             if not self._send(request):
-                raise ValueError(f"The checker could not start:\n{self._last_words()[-2000:]}")
+                raise ValueError(
+                    f"The checker could not start:\n{self._end_and_read_stderr()[-2000:]}"
+                )
         assert self._process and self._process.stdout
         if answer := self._process.stdout.readline():
             return Verdict(*json.loads(answer))
-        if "Timeout (" in self._last_words():
+        if "Timeout (" in self._end_and_read_stderr():
             return Verdict("failed", f"No result in {SECONDS} seconds. Does it wait, or never end?")
         cause = " In Triton, the usual cause is an address far outside its tensor."
         return Verdict("failed", "It crashed Python, or ended it." + cause * ("tl." in request))
@@ -84,8 +86,7 @@ class Checker:
         )
         return self._process
 
-    def _last_words(self) -> str:
-        """What it wrote to stderr before it ended."""
+    def _end_and_read_stderr(self) -> str:
         assert self._process and self._errors
         self._process.kill()
         self._process.wait()

@@ -1,4 +1,4 @@
-"""Every stage of the course on the same requests. They are the lessons' own cells."""
+"""The cells of lessons 1 to 5, one baseline and the engine, on the same requests."""
 
 import statistics
 from collections.abc import Callable

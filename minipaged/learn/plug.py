@@ -1,4 +1,4 @@
-"""The parts of the real engine that a learner can replace with their own."""
+"""The parts of the finished engine that a learner can replace with their own."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -90,10 +90,10 @@ def engine_with(
     kernel: Kernel | None = None,
     **options: Any,
 ) -> PluggedLLM:
-    """The real engine on the reference back end, with these parts in place of its own."""
+    """The finished engine on the reference back end, with these parts in place of its own."""
     if attention and kernel:
         raise ValueError("Give `attention` or `kernel`, not both.")
-    if allocator or policy or grow:  # none of them knows about idle blocks
+    if allocator or policy or grow:  # these do not know that a free block may hold a prefix
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
     llm = PluggedLLM(model.hf, device="cpu", attention_backend="reference", **text, **options)

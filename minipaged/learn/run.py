@@ -84,7 +84,7 @@ class Run:
 
 
 def run_engine(llm: LLM, model: Decoder, jobs: list[Job]) -> Run:
-    """The jobs through the real engine, logged like any other stage."""
+    """The jobs through the finished engine, logged like any other stage."""
     run, engine = Run(model, jobs), llm.engine
     added: set[int] = set()
 

@@ -137,7 +137,7 @@ def simulate(
     scheduler = Scheduler(blocks, max_num_seqs=SLOTS, token_budget=SLOTS)
 
     def enough_seats() -> int:
-        """Memory alone should limit a batch, but the scheduler looks at one sequence a seat."""
+        """So that only memory limits a batch. No more, as each seat costs scheduling time."""
         seats = len(scheduler.running) + 1
         free = SLOTS - sum(map(set_aside, scheduler.running)) if scheduler.waiting else 0
         for sequence in scheduler.waiting:

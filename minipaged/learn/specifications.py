@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from minipaged.sequence import blocks_for
+
 
 class Exercise(NamedTuple):
     lesson: int
@@ -61,10 +63,6 @@ def _slots(table: list[int], size: int) -> list[int]:
 def _growing(rng: Random) -> tuple[int, int, int]:
     size, known = rng.choice([2, 3, 4, 16]), rng.randint(1, 50)
     return rng.randint(0, known // size + 2), known, size
-
-
-def _blocks_for(tokens: int, size: int) -> int:
-    return len(range(0, tokens, size))
 
 
 def _two_halves(rng: Random) -> tuple[Tensor, ...]:
@@ -249,7 +247,7 @@ EXERCISES = {
     "blocks_to_add": Exercise(
         3,
         _growing,
-        lambda held, known, size: max(0, _blocks_for(known, size) - held),
+        lambda held, known, size: max(0, blocks_for(known, size) - held),
         {
             "A partly filled block is still a whole block: round up.": (
                 lambda held, known, size: max(0, known // size - held)
@@ -258,7 +256,7 @@ EXERCISES = {
                 lambda held, known, size: max(0, known // size + 1 - held)
             ),
             "A table that is already long enough needs 0 blocks, not fewer.": (
-                lambda held, known, size: _blocks_for(known, size) - held
+                lambda held, known, size: blocks_for(known, size) - held
             ),
         },
     ),
@@ -335,13 +333,13 @@ EXERCISES = {
         _blocks_held,
         {
             "The prompt's full blocks are held once, not once for each sample.": (
-                lambda prompt, answers, size: sum(_blocks_for(prompt + n, size) for n in answers)
+                lambda prompt, answers, size: sum(blocks_for(prompt + n, size) for n in answers)
             ),
             "A sample's own blocks also hold the prompt's last, partly filled part.": (
-                lambda p, answers, size: p // size + sum(_blocks_for(n, size) for n in answers)
+                lambda p, answers, size: p // size + sum(blocks_for(n, size) for n in answers)
             ),
             "A prompt's partly filled block is copied: each sample goes on writing in its own.": (
-                lambda prompt, answers, size: sum(_blocks_for(n, size) for n in [prompt, *answers])
+                lambda prompt, answers, size: sum(blocks_for(n, size) for n in [prompt, *answers])
             ),
         },
     ),
@@ -365,13 +363,13 @@ EXERCISES = {
         _learned_guess,
         {
             "The past lengths are not in order: sort them first.": (
-                lambda past, percent: past[_blocks_for(percent * len(past), 100) - 1]
+                lambda past, percent: past[blocks_for(percent * len(past), 100) - 1]
             ),
             "A float such as 0.28 is not exact, so `ceil` can go one too far. Divide last.": (
                 lambda past, percent: sorted(past)[math.ceil(percent / 100 * len(past)) - 1]
             ),
             "The nth smallest length is at index n - 1.": (
-                lambda past, percent: sorted(past)[_blocks_for(percent * len(past), 100)]
+                lambda past, percent: sorted(past)[blocks_for(percent * len(past), 100)]
             ),
             "To cover at least that share, round the count of answers up.": (
                 lambda past, percent: sorted(past)[percent * len(past) // 100 - 1]
@@ -406,17 +404,17 @@ EXERCISES = {
     "replicas_needed": Exercise(
         8,
         _demand,
-        lambda users, speed, total, fit: _blocks_for(users, min(total // speed, fit)),
+        lambda users, speed, total, fit: blocks_for(users, min(total // speed, fit)),
         {
             "Memory is a ceiling too: a replica serves the lower of the two.": (
-                lambda users, speed, total, fit: _blocks_for(users, total // speed)
+                lambda users, speed, total, fit: blocks_for(users, total // speed)
             ),
             "Speed is a ceiling too: a replica serves the lower of the two.": (
-                lambda users, speed, total, fit: _blocks_for(users, fit)
+                lambda users, speed, total, fit: blocks_for(users, fit)
             ),
             "A user cannot be split between replicas: count whole users for each.": (
                 lambda users, speed, total, fit: max(
-                    _blocks_for(users * speed, total), _blocks_for(users, fit)
+                    blocks_for(users * speed, total), blocks_for(users, fit)
                 )
             ),
             "The users who are left over need a replica too: round up.": (

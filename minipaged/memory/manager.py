@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from minipaged.memory.pool import BlockPool
 from minipaged.memory.prefix_cache import EMPTY_PREFIX, BlockKey, CachedBlock, PrefixCache
-from minipaged.sequence import Sequence
+from minipaged.sequence import Sequence, blocks_for
 
 
 class Move(NamedTuple):
@@ -41,7 +41,7 @@ class BlockManager:
     def can_admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         # A hit on an idle block saves computing it, but still takes it from the free blocks.
         already_held = sum(self.pool.reference_count(hit.block) > 0 for hit in hits)
-        return -(-len(sequence) // self.block_size) - already_held <= self.pool.num_free
+        return blocks_for(len(sequence), self.block_size) - already_held <= self.pool.num_free
 
     def admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         """Give a waiting sequence blocks for all its known tokens, or return False and give none.
@@ -60,7 +60,7 @@ class BlockManager:
     def grow(self, sequence: Sequence) -> bool:
         """Make room for every known token, or return False and change nothing."""
         table, size = sequence.block_table, self.block_size
-        missing = -(-len(sequence.token_ids) // size) - len(table)
+        missing = blocks_for(len(sequence.token_ids), size) - len(table)
         last, filled = divmod(sequence.num_computed, size)
         must_copy = filled > 0 and self.pool.reference_count(table[last]) > 1
         if not missing and not must_copy:  # most decodes
@@ -98,9 +98,8 @@ class BlockManager:
     def next_key(self, sequence: Sequence) -> BlockKey | None:
         """The key of the next block to enter the cache, once all that block's tokens are known."""
         index = len(sequence.prefix_ids)
-        if not self.enable_prefix_caching or (index + 1) * self.block_size > len(
-            sequence.token_ids
-        ):
+        is_full = (index + 1) * self.block_size <= len(sequence.token_ids)
+        if not (self.enable_prefix_caching and is_full):
             return None
         return self._key(sequence, index, sequence.prefix_ids[-1] if index else EMPTY_PREFIX)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from minipaged.memory.manager import BlockManager, Move
 from minipaged.memory.pool import BlockPool
 from minipaged.memory.prefix_cache import CachedBlock
-from minipaged.sequence import Sequence
+from minipaged.sequence import Sequence, blocks_for
 
 
 class Swapped(NamedTuple):
@@ -24,7 +24,7 @@ class SwappingBlockManager(BlockManager):
         self.swapped: dict[Sequence, Swapped] = {}
 
     def evict(self, sequence: Sequence) -> None:
-        computed = sequence.block_table[: -(-sequence.num_computed // self.block_size)]
+        computed = sequence.block_table[: blocks_for(sequence.num_computed, self.block_size)]
         if 0 < len(computed) <= self.host.num_free:  # else it will be recomputed
             host_table = [self.host.allocate() for _ in computed]
             self.moves += [Move("swap out", *p) for p in zip(computed, host_table, strict=True)]

@@ -64,8 +64,9 @@ def paged_attention(
     if (layer := next(paged.layers, None)) is None:
         raise Unsupported("it calls attention more than once in a layer")
     cache, window, (kv_heads, head_size) = layer
-    for name in (name for name in others.keys() - HARMLESS if others[name] is not None):
-        raise Unsupported(f"its attention takes {name!r}, which our kernels lack")
+    for name in others.keys() - HARMLESS:
+        if others[name] is not None:
+            raise Unsupported(f"its attention takes {name!r}, which our kernels lack")
     if attention_mask is not None or sliding_window not in (None, window):
         raise Unsupported("its attention has a mask of its own")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):

@@ -111,7 +111,8 @@ def on_loopback() -> Iterator[None]:
     addresses = psutil.net_if_addrs().items()
     names = [name for name, each in addresses if any(a.address == "127.0.0.1" for a in each)]
     unset = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys() if names else set()
-    os.environ.update(dict.fromkeys(unset, names[0]))
+    for variable in unset:
+        os.environ[variable] = names[0]
     try:
         yield
     finally:

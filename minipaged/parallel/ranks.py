@@ -62,9 +62,17 @@ class Launch:
                 raise ValueError("The ranks were started with different models or options.")
             share = Share(shape, rank, size, group.all_reduce)
             mine = ShardedPretrained(**vars(self.pretrained), share=share)
-            sizes = self.token_budget, self.max_model_len, self.draft
-            options: Any = {"local_ranks": local_ranks, "agree": group.all_reduce_min}
-            return start_runner(self.config, mine, device, *sizes, **options), group
+            runner = start_runner(
+                self.config,
+                mine,
+                device,
+                self.token_budget,
+                self.max_model_len,
+                self.draft,
+                local_ranks=local_ranks,
+                agree=group.all_reduce_min,
+            )
+            return runner, group
         except BaseException:
             group.on_loss = lambda: None  # so that a worker reports its own error before it exits
             group.close()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minipaged.models.base import Model
 from minipaged.runner.runner import Runner, flatten
-from minipaged.sequence import Chunk, Sequence
+from minipaged.sequence import Chunk, Sequence, blocks_for
 from minipaged_kernels import Array, Batch
 from minipaged_kernels.gpu.self_check import require_close
 
@@ -44,7 +44,7 @@ class GraphRunner(Runner):
         """Raises, and keeps no graph, if recording fails or a replay differs from an eager step."""
         self.longest_chunk, largest = longest_chunk, min(most_rows, sizes[-1])
         sizes = (*(size for size in sizes if size < largest), largest)
-        width = min(-(-max_length // self.block_size), self.num_blocks)
+        width = min(blocks_for(max_length, self.block_size), self.num_blocks)
         self.static = spare_rows(largest, width).on(self.backend)
         try:
             for size in reversed(sizes):  # largest first, so that the others reuse its memory

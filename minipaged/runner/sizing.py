@@ -1,6 +1,7 @@
 """How many blocks the KV pool gets."""
 
 import logging
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from minipaged.config import EngineConfig
 from minipaged.models.base import Model
 from minipaged.runner.runner import Runner
-from minipaged.sequence import Chunk, Sequence
+from minipaged.sequence import Chunk, Sequence, blocks_for
 from minipaged_kernels import Draw
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.reference import QUERIES_AT_ONCE
@@ -29,10 +30,14 @@ class DraftBytes(NamedTuple):
 NO_DRAFT = DraftBytes()
 
 
-def cpu_budget(local_ranks: int, draft_weight_bytes: int = 0) -> tuple[int, int]:
-    """The bytes that the pool gets by default, and the most that it may be given."""
+class PoolBudget(NamedTuple):
+    default: int  # the bytes that the pool gets unless it is given a size
+    most: int  # that it may be given
+
+
+def cpu_budget(local_ranks: int, draft_weight_bytes: int) -> PoolBudget:
     available = max(0, available_memory() - draft_weight_bytes) // local_ranks
-    return available // 4, available
+    return PoolBudget(available // 4, available)
 
 
 def gpu_budget(
@@ -42,8 +47,8 @@ def gpu_budget(
     token_budget: int,
     max_model_len: int,
     draft_weight_bytes: int = 0,
-) -> tuple[int, int]:
-    """As `cpu_budget`. What the largest step needs is measured, by running one."""
+) -> PoolBudget:
+    """What the largest step needs is measured, by running one."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run_largest_step(model, config, token_budget, max_model_len)
@@ -51,7 +56,7 @@ def gpu_budget(
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     our_share = int(total * config.gpu_memory_utilization) - weight_bytes
-    return max(0, min(our_share, free) - reserve), max(0, free - reserve)
+    return PoolBudget(max(0, min(our_share, free) - reserve), max(0, free - reserve))
 
 
 def run_largest_step(
@@ -59,8 +64,8 @@ def run_largest_step(
 ) -> None:
     """Only its memory matters, so every table points at the one block there is."""
     count = min(config.max_num_seqs, token_budget)
-    length = min(-(-token_budget // count), max_model_len)
-    table = [0] * -(-max_model_len // config.block_size)
+    length = min(math.ceil(token_budget / count), max_model_len)
+    table = [0] * blocks_for(max_model_len, config.block_size)
     sequence = Sequence([0] * max_model_len, block_table=table)
     # The reference's attention needs most memory for a whole slice of queries at full context.
     late = max(length, min(QUERIES_AT_ONCE, token_budget, max_model_len))
@@ -77,9 +82,8 @@ def choose_num_blocks(
     config: EngineConfig,
     model: Model,
     max_model_len: int,
-    default_bytes: int,
-    most_bytes: int,
-    draft_bytes_per_token: int = 0,
+    budget: PoolBudget,
+    draft_bytes_per_token: int,
 ) -> int:
     token_bytes = model.shape.kv_bytes_per_token(model.backend.kv_dtype) + draft_bytes_per_token
     block_bytes = config.block_size * token_bytes
@@ -88,13 +92,13 @@ def choose_num_blocks(
     elif config.kv_cache_memory_bytes:
         num_blocks = config.kv_cache_memory_bytes // block_bytes
     else:
-        ever_needed = config.max_num_seqs * -(-max_model_len // config.block_size)
-        num_blocks = min(default_bytes // block_bytes, ever_needed)
+        ever_needed = config.max_num_seqs * blocks_for(max_model_len, config.block_size)
+        num_blocks = min(budget.default // block_bytes, ever_needed)
 
     size, tokens = num_blocks * block_bytes, num_blocks * config.block_size
-    if size > most_bytes:
+    if size > budget.most:
         raise ValueError(
-            f"A KV pool of {size / 1e9:,.1f} GB does not fit in the {most_bytes / 1e9:.1f} GB of "
+            f"A KV pool of {size / 1e9:,.1f} GB does not fit in the {budget.most / 1e9:.1f} GB of "
             "memory available. Lower num_blocks or kv_cache_memory_bytes."
         )
     if tokens < 2:
@@ -121,8 +125,9 @@ def pool_option(config: EngineConfig, device: torch.device) -> str:
 
 def choose_num_host_blocks(config: EngineConfig, runner: Runner) -> int:
     """For swapping. The default is 4 GiB, or a quarter of the memory left if that is less."""
-    pool_bytes = runner.num_blocks * runner.bytes_per_block
-    left = max(0, available_memory() - pool_bytes * (runner.backend.device.type == "cpu"))
+    left = available_memory()
+    if runner.backend.device.type == "cpu":  # the pool takes its memory only as it is used
+        left = max(0, left - runner.num_blocks * runner.bytes_per_block)
     size = min(DEFAULT_SWAP_BYTES, left // 4)
     if config.swap_space is not None:
         size = int(config.swap_space * 2**30)

@@ -56,12 +56,13 @@ def start_runner(
                 model = pretrained.load(backend)
                 agree(0)  # a rank that failed to load is noticed here, and not by NCCL
                 weight_bytes = torch.cuda.memory_allocated() - before
-                sizes = token_budget, max_model_len
-                budget = gpu_budget(config, model, weight_bytes, *sizes, draft.weights)
+                budget = gpu_budget(
+                    config, model, weight_bytes, token_budget, max_model_len, draft.weights
+                )
             if is_draft and config.num_blocks:  # both pools were sized with the model's
                 num_blocks = config.num_blocks
             else:
-                mine = choose_num_blocks(config, model, max_model_len, *budget, draft.per_token)
+                mine = choose_num_blocks(config, model, max_model_len, budget, draft.per_token)
                 num_blocks = agree(mine)
             runner = GraphRunner(model, num_blocks, config.block_size)
         except torch.OutOfMemoryError as error:
@@ -73,12 +74,16 @@ def start_runner(
             compile_kernels(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
         if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
-            longest = 1 + config.speculation.num_speculative_tokens if config.speculation else 1
-            if is_draft:  # it often has two new tokens: its own last guess, and the target's token
-                longest = 2
+            longest = longest_replayed_chunk(config, is_draft)
             most_rows = min(config.max_num_seqs * longest, token_budget)
             record_graphs(runner, most_rows, max_model_len, longest)
     return runner
+
+
+def longest_replayed_chunk(config: EngineConfig, is_draft: bool) -> int:
+    if is_draft:  # it often has two new tokens: its own last guess, and the target's token
+        return 2
+    return 1 + config.speculation.num_speculative_tokens if config.speculation else 1
 
 
 def compile_kernels(runner: Runner) -> None:
@@ -88,22 +93,25 @@ def compile_kernels(runner: Runner) -> None:
         hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)] * count)
         logits = runner.logits(hidden, [0] * count)
         runner.backend.sample(logits, [draw] * count)
-    no_tokens = np.zeros(0, np.int32), np.zeros(count, np.int32), np.ones(count, np.float32)
-    runner.backend.apply_repetition_penalty(logits, *no_tokens)
+    token_ids, counts = np.zeros(0, np.int32), np.zeros(count, np.int32)
+    runner.backend.apply_repetition_penalty(logits, token_ids, counts, np.ones(count, np.float32))
     runner.backend.apply_token_bitmasks(logits, np.zeros(0, np.int64), np.zeros((0, 1), np.uint8))
 
 
 def record_graphs(
-    runner: GraphRunner, most_rows: int, max_model_len: int, longest_chunk: int = 1
+    runner: GraphRunner, most_rows: int, max_model_len: int, longest_chunk: int
 ) -> None:
-    backend, limits = runner.backend, (most_rows, max_model_len, longest_chunk)
+    backend = runner.backend
     try:
         if backend.name == "cpu":
             from minipaged_kernels.cpu import record
 
+            # Chunks of two, such as a draft model has, seldom need the larger sizes.
             sizes = CPU_SIZES_WITH_DRAFTS if longest_chunk > 2 else CPU_SIZES
-            runner.record_graphs(record, sizes, *limits)
+            runner.record_graphs(record, sizes, most_rows, max_model_len, longest_chunk)
         elif backend.name == "triton" and backend.device.type == "cuda":
-            runner.record_graphs(cuda_graph_recorder(), GPU_SIZES, *limits)
+            runner.record_graphs(
+                cuda_graph_recorder(), GPU_SIZES, most_rows, max_model_len, longest_chunk
+            )
     except Exception as error:
         fall_back(f"Graphs cannot be used ({summarise(error)})", "Running without them")

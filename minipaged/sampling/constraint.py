@@ -98,7 +98,7 @@ class Constraint:
 
     def assuming(self, token_id: int) -> "Constraint | None":
         """A copy that has advanced by a draft token. None if the draft should stop before it."""
-        if not self._allowed >> token_id & 1 or self.rules.draft_seconds < 0:
+        if not (self._allowed >> token_id) & 1 or self.rules.draft_seconds < 0:
             return None
         start, ahead = time.thread_time(), copy.copy(self)
         ahead._output = list(self._output)
@@ -123,9 +123,9 @@ class Constraint:
             end_of_grammar = 1 << rules.grammar.vocabulary.eos_token
             self.is_satisfied = bool(by_grammar & end_of_grammar)
             self._is_complete = by_grammar == end_of_grammar
-            allowed &= by_grammar ^ end_of_grammar if self.is_satisfied else by_grammar
+            allowed &= by_grammar & ~end_of_grammar
         if self.is_satisfied:  # until then, a stop token is ordinary text to the grammar
-            allowed = allowed & ~rules.ends | may_end
+            allowed = (allowed & ~rules.ends) | may_end
         self._allowed = allowed
 
     def accepts(self, text: str) -> bool:

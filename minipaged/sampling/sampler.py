@@ -56,13 +56,7 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
     apply_logit_bias(logits, biases, backend)
     counted = {i: (row.params, row.counts) for i, row in enumerate(rows) if row.counts}
     apply_penalties(logits, counted, backend)
-    bans = {i: dict.fromkeys(row.banned, -math.inf) for i, row in enumerate(rows) if row.banned}
-    apply_logit_bias(logits, dict(bans), backend)
-    if masks := {
-        i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask
-    }:
-        masked, bitmasks = np.array(list(masks), np.int64), np.stack(list(masks.values()))
-        backend.apply_token_bitmasks(logits, backend.array(masked), backend.array(bitmasks))
+    apply_bans_and_masks(rows, logits, backend)
     errors: dict[int, Exception] = {}
     for i, row in enumerate(rows):
         if row.params.logits_processors:
@@ -83,6 +77,15 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
         if token_id < 0 or i in errors:
             samples[i].error = errors.get(i) or why_no_token(logits[i])
     return samples
+
+
+def apply_bans_and_masks(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> None:
+    bans = {i: dict.fromkeys(row.banned, -math.inf) for i, row in enumerate(rows) if row.banned}
+    apply_logit_bias(logits, dict(bans), backend)
+    masks = {i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask}
+    if masks:
+        masked, bitmasks = np.array(list(masks), np.int64), np.stack(list(masks.values()))
+        backend.apply_token_bitmasks(logits, backend.array(masked), backend.array(bitmasks))
 
 
 def why_no_token(logits: Tensor) -> ValueError:

@@ -1,1 +1,1 @@
-"""Serving many callers: `AsyncLLM`, which needs no extra, and the HTTP server around it."""
+"""The HTTP server around `AsyncLLM`. Start at `app.py`."""

@@ -144,9 +144,8 @@ class CompletionAnswer(Answer):
         pieces = Detokenizer(tokenizer, [], skip_special_tokens=False, is_text=True)
         for token_id, row in zip(token_ids, result.prompt_logprobs or (), strict=False):
             self._add_token(token_id, _top(row, token_id, self.request.params.logprobs or 0))
-            if text.startswith(
-                piece := pieces.append(token_id), self.offset
-            ):  # unlike a start token
+            piece = pieces.append(token_id)
+            if text.startswith(piece, self.offset):  # a start token has no text in the prompt
                 self.offset += len(piece)
         self.offset = len(text)
         return text
@@ -224,7 +223,8 @@ class Answers:
         results = self.results.values()
         prompt = sum(len(result.prompt_token_ids) for result in results)
         completion = sum(len(output.token_ids) for result in results for output in result.outputs)
-        completion *= self.asked.max_tokens != 0
+        if self.asked.max_tokens == 0:  # an echo alone: the one token that was drawn is not shown
+            completion = 0
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -18,8 +18,9 @@ from minipaged.api.shared_engine import EngineStoppedError
 from minipaged.sampling.sampler import NoTokenAllowedError
 from minipaged.serve import protocol
 from minipaged.serve.answers import Answers
+from minipaged.serve.api_key import RequireKey
+from minipaged.serve.body import BodyReader
 from minipaged.serve.errors import ApiError
-from minipaged.serve.guards import BodyReader, RequireKey
 from minipaged.serve.intake import Intake
 from minipaged.serve.live import PoolView, live_page
 from minipaged.serve.load_log import LoadLog

@@ -15,7 +15,7 @@ from minipaged.sampling.structured import with_response_format
 from minipaged.serve import limits, protocol
 from minipaged.serve.answers import Answers
 from minipaged.serve.errors import ApiError, context_length_exceeded
-from minipaged.serve.prompts import fit_text, make_prompt, require_short
+from minipaged.serve.prompts import fit_text, make_prompt, most_characters, require_short
 from minipaged.serve.responses_input import ResponseRequest
 from minipaged.serve.responses_output import ResponseAnswer
 from minipaged.text.detokenizer import decode
@@ -62,7 +62,7 @@ class Intake:
         if asked.max_completion_tokens is not None:
             asked.max_tokens = asked.max_completion_tokens
         limit = asked.max_tokens
-        if limit is None and self.validator.default_params.max_tokens == SamplingParams.max_tokens:
+        if limit is None and not self.validator.has_default_length:
             limit = self.validator.max_model_len  # 16 is the default of completions alone
             if asked.logprobs:
                 limit = min(limit, limits.LOGPROBS // (asked.n or 1) // (1 + asked.top_logprobs))
@@ -98,8 +98,9 @@ class Intake:
 
     def detokenize(self, asked: protocol.Detokenize) -> dict[str, Any]:
         self.require_model(asked.model)
-        most = limits.CHARACTERS_PER_TOKEN * self.validator.max_model_len
-        checks.integer("The number of tokens", len(asked.tokens), 0, most)
+        checks.integer(
+            "The number of tokens", len(asked.tokens), 0, most_characters(self.validator)
+        )
         token_ids = self.validator.check_token_ids("tokens", asked.tokens)
         return {"prompt": decode(self.tokenizer, token_ids, skip_special_tokens=False)}
 
@@ -169,14 +170,25 @@ class Intake:
             problem = str(error).replace(option, f"--{option.replace('_', '-')}")
             most = self.validator.max_length
             raise context_length_exceeded(most, problem, asked.PROMPT_FIELD) from None
-        old = sum(len(request.prompt_token_ids) for request in requests)
-        new = sum(request.max_length for request in requests) - old
-        tokens = old * getattr(asked, "echo", False) + new * (params.logprobs is not None)
-        count = tokens * (1 + (params.logprobs or 0))
-        count += 0 if asked.prompt_logprobs is None else old * (1 + asked.prompt_logprobs)
-        if (count := count * params.n) > limits.LOGPROBS:
+        if (count := _most_logprobs(asked, requests, params)) > limits.LOGPROBS:
             raise ValueError(
                 f"That could be {count:,} logprobs or echoed tokens, and {limits.LOGPROBS:,} "
                 "are allowed. Lower max_tokens, n or logprobs."
             )
         return requests
+
+
+def _most_logprobs(
+    asked: protocol.Generation, requests: list[Request], params: SamplingParams
+) -> int:
+    """How many entries the reply could hold. An echoed token counts as one."""
+    prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+    output_tokens = sum(request.max_length for request in requests) - prompt_tokens
+    per_token, count = 1 + (params.logprobs or 0), 0
+    if getattr(asked, "echo", False):
+        count += prompt_tokens * per_token
+    if params.logprobs is not None:
+        count += output_tokens * per_token
+    if asked.prompt_logprobs is not None:
+        count += prompt_tokens * (1 + asked.prompt_logprobs)
+    return count * params.n

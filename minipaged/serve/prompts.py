@@ -9,7 +9,7 @@ from minipaged.text.tokenizer import encode
 
 
 def require_short(validator: Validator, text: str, param: str) -> str:
-    if len(text) > _most_characters(validator):
+    if len(text) > most_characters(validator):
         problem = f"{len(text):,} characters are too many for a context of that size. Shorten it."
         raise context_length_exceeded(validator.max_length, problem, param)
     return text
@@ -19,7 +19,7 @@ def fit_text(validator: Validator, asked: protocol.Generation, text: str) -> str
     """What is worth tokenising."""
     if asked.truncate_prompt_tokens is None:
         return require_short(validator, text, asked.PROMPT_FIELD)
-    return _keep(asked, text, _most_characters(validator))
+    return _keep(asked, text, most_characters(validator))
 
 
 def make_prompt(
@@ -44,7 +44,7 @@ def make_prompt(
     return {"prompt": text, "prompt_token_ids": token_ids, "cache_salt": asked.cache_salt}
 
 
-def _most_characters(validator: Validator) -> int:
+def most_characters(validator: Validator) -> int:
     return limits.CHARACTERS_PER_TOKEN * validator.max_model_len
 
 

@@ -55,9 +55,10 @@ class ResponseRequest(Sampling):
         return bool(super().may_hold_grammar() or self.tools or self.text.format != Text().format)
 
     def as_chat(self) -> Chat:
-        for name in (name for name in _NEED_STORAGE if getattr(self, name)):
-            problem = f"{name} is not supported: {NOTHING_IS_STORED}"
-            raise ApiError(400, problem, name, "unsupported_parameter")
+        for name in _NEED_STORAGE:
+            if getattr(self, name):
+                problem = f"{name} is not supported: {NOTHING_IS_STORED}"
+                raise ApiError(400, problem, name, "unsupported_parameter")
         shared = {"model", "stream", "parallel_tool_calls", "chat_template_kwargs", "cache_salt"}
         fields = {name: getattr(self, name) for name in shared | set(Sampling.model_fields)}
         fields |= {
@@ -101,11 +102,11 @@ def _messages(instructions: str | None, items: Any) -> list[dict[str, Any]]:
     for index, item in enumerate(items):
         message = _message(f"input[{index}]", item)
         last = messages[-1] if messages else {}
-        if last.get("role") == message["role"] == "assistant" and not (
-            last.get("content") and message.get("content")
-        ):  # one turn's reasoning, text and calls are separate items
+        if _continues_turn(last, message):
             calls = last.setdefault("tool_calls", [])
             calls += message.pop("tool_calls", [])
+            if last.get("reasoning") and message.get("reasoning"):
+                last["reasoning"] += "\n" + message.pop("reasoning")
             last |= {key: value for key, value in message.items() if value}
         else:
             messages.append(message)
@@ -114,6 +115,13 @@ def _messages(instructions: str | None, items: Any) -> list[dict[str, Any]]:
     elif instructions:
         messages.insert(0, {"role": "system", "content": instructions})
     return messages
+
+
+def _continues_turn(last: dict[str, Any], message: dict[str, Any]) -> bool:
+    """One turn's reasoning, text and calls are separate items, and its reasoning comes first."""
+    if not last.get("role") == message["role"] == "assistant":
+        return False
+    return not (last.get("content") and (message.get("content") or message.get("reasoning")))
 
 
 def _message(where: str, item: Any) -> dict[str, Any]:

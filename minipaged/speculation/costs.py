@@ -42,7 +42,8 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
     while len(tries) < (MOST_TRIES if sum(map(sum, tries)) < SECONDS_FOR_TRIES else FEWEST_TRIES):
         tries.append((seconds(1), seconds(2), seconds(rows)))
     one, two, many = map(min, zip(*tries, strict=True))
-    # However the clock was disturbed, a row costs something, and less than a pass of its own.
+    # Solve `PassTime`'s formula for its two unknowns, from the times of 2 rows and of many.
+    # The clamps only guard against a disturbed clock: a row costs something, and less than a pass.
     two = min(max(two, one), 1.4 * one)
     row_seconds = math.cbrt((many**3 - two**3) / (rows**3 - 2**3))
     row_seconds = min(max(row_seconds, two / rows / 4), two / 2.5)

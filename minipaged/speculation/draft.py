@@ -17,13 +17,13 @@ from minipaged.sampling.sampler import Sample
 from minipaged.sequence import Sequence
 
 
-class Answer(Protocol):
+class Draftable(Protocol):
     """What speculation needs from one of the engine's branches."""
 
     sequence: Sequence
 
     def most_draft_tokens(self) -> int: ...
-    def assuming(self, token_id: int) -> "Answer | None": ...
+    def assuming(self, token_id: int) -> "Draftable | None": ...
     def row_at(self, position: int) -> Any: ...
 
 
@@ -34,7 +34,7 @@ class Guess(NamedTuple):
 
 
 class Draft:
-    def __init__(self, answer: Answer, most_tokens: int) -> None:
+    def __init__(self, answer: Draftable, most_tokens: int) -> None:
         self.sequence = answer.sequence
         self.num_known = len(answer.sequence)
         self.most_tokens = most_tokens
@@ -45,7 +45,7 @@ class Draft:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def append(self, token_id: int, chance: float, answer: Answer) -> None:
+    def append(self, token_id: int, chance: float, answer: Draftable) -> None:
         self.token_ids.append(token_id)
         self.chance *= chance
         self.answers.append(answer)

@@ -14,7 +14,7 @@ from minipaged.memory.manager import BlockManager
 from minipaged.sequence import Chunk, Sequence
 from minipaged.speculation.acceptance import Acceptance
 from minipaged.speculation.costs import PassTime, StepEstimate
-from minipaged.speculation.draft import Answer, Draft, Guess, Proposer, common_length
+from minipaged.speculation.draft import Draft, Draftable, Guess, Proposer, common_length
 from minipaged.speculation.draft_model import DraftModelProposer
 
 BEST_CHANCE = 0.95  # if even such a guess would not pay, the batch is too large to look for one
@@ -45,7 +45,7 @@ class Speculator:
 
     @contextmanager
     def drafting(
-        self, chunks: list[Chunk], answers: Mapping[Sequence, Answer]
+        self, chunks: list[Chunk], answers: Mapping[Sequence, Draftable]
     ) -> Iterator[dict[Sequence, Draft]]:
         """Lengthen the chunks by their drafts. Execute and commit them inside this block."""
         guesses: Guesses = {}
@@ -53,8 +53,8 @@ class Speculator:
             if self.proposers:
                 self._propose(chunks, answers, guesses)
             drafts = {draft.sequence: draft for draft in guesses if draft.token_ids}
-            for chunk in chunks if drafts else ():
-                if draft := drafts.get(chunk.sequence):
+            for chunk in chunks:
+                if drafts and (draft := drafts.get(chunk.sequence)):
                     chunk.draft_ids, chunk.end = tuple(draft.token_ids), chunk.end + len(draft)
             yield drafts
         finally:
@@ -63,7 +63,7 @@ class Speculator:
                 self._score(draft, made)
 
     def _propose(
-        self, chunks: list[Chunk], answers: Mapping[Sequence, Answer], guesses: Guesses
+        self, chunks: list[Chunk], answers: Mapping[Sequence, Draftable], guesses: Guesses
     ) -> None:
         rows = sum(map(len, chunks))
         step = StepEstimate(self.pass_time, rows, tokens=rows)

@@ -41,7 +41,7 @@ class DraftModel:
     config: EngineConfig
     device: torch.device
 
-    def bytes(self) -> DraftBytes:
+    def memory_needed(self) -> DraftBytes:
         config, description = self.config, self.pretrained.config
         dtype = choose_dtype(config, self.device, description)
         kv_dtype = choose_kv_dtype(config, self.device, dtype)
@@ -127,8 +127,12 @@ def start_speculator(
                 config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
             )
         own_time = measure_pass_time(own, token_budget)
-        target = pass_time(1), blocks, runner.model.shape.vocab_size
-        proposers.append(DraftModelProposer(own, own_time, *target, max_length, token_budget))
+        vocab_size = runner.model.shape.vocab_size
+        proposers.append(
+            DraftModelProposer(
+                own, own_time, pass_time(1), blocks, vocab_size, max_length, token_budget
+            )
+        )
         share = own_time(1) / pass_time(1)
         logger.info(f"A pass of the draft model takes {share:.0%} of the time of the model's.")
     return Speculator(

@@ -25,10 +25,11 @@ class OutputText:
         self._held = ""
         self._detokenizer = detokenizer
         self._stops = {stop: stop for stop in stops or ()}  # what to look for -> the stop string
-        self._markers = {i: chr(0xD800 + n % 2048) for n, i in enumerate(hidden_tokens or ())}
-        for stop in list(self._stops) if hidden_tokens else ():
+        hidden_tokens = hidden_tokens or {}
+        self._markers = {i: chr(0xD800 + n % 2048) for n, i in enumerate(hidden_tokens)}
+        for stop in stops or ():
             marked = stop
-            for token_id, text in (hidden_tokens or {}).items():
+            for token_id, text in hidden_tokens.items():
                 marked = marked.replace(text, self._markers[token_id])
             self._stops[marked] = stop
         self._include_stop = include_stop

@@ -45,8 +45,10 @@ class ReplyFormat(NamedTuple):
 
     def has_special_tags(self, tokenizer: Tokenizer) -> bool:
         """Whether the parser needs tokens that decoding would leave out."""
-        if self.is_plain or self.response_template:
-            return not self.is_plain
+        if self.is_plain:
+            return False
+        if self.response_template:
+            return True
         tags = {THINK, END_THINK, self.tool_format and self.tool_format.opening}
         added = tokenizer.added_tokens_decoder.values()
         return any(token.special and token.content in tags for token in added)
@@ -92,8 +94,9 @@ def _write_with_tools(
     probing = {**options, "continue_final_message": False}
     support = probe_template(partial(render, tokenizer, **probing), with_tools=offer is not None)
     known_format = FORMATS.get(parsers.tool_call or "", support.format)
-    if known_format and not known_format.opening and offer and reply.has_constrained_answer:
-        known_format = known_format if offer.is_forced else None  # with no tags, both begin with {
+    is_call_or_answer = offer and not offer.is_forced and reply.has_constrained_answer
+    if known_format and not known_format.opening and is_call_or_answer:
+        known_format = None  # with no tags, both would begin with {
     tool_format = known_format or FORMATS["hermes" if support.lists_tools else "smollm2"]
     response_template = getattr(tokenizer, "response_template", None) or {}
     uses_response_template = "tool_calls" in response_template.get("fields", ()) and not (
@@ -114,8 +117,9 @@ def _write_with_tools(
         )
     definitions = [tool.definition for tool in offer.tools] if template_lists_tools else None
     prompt = render(tokenizer, conversation, **{**options, "tools": definitions})
-    for tool in (tool for tool in offer.tools if tool.name not in prompt):
-        raise ValueError(f"The chat template left the tool {tool.name!r} out of the prompt.")
+    for tool in offer.tools:
+        if tool.name not in prompt:
+            raise ValueError(f"The chat template left the tool {tool.name!r} out of the prompt.")
     if template_lists_tools and uses_response_template:
         return prompt, reply._replace(response_template=response_template, prompt=prompt)
     return prompt, reply._replace(tool_format=tool_format)

@@ -55,7 +55,7 @@ class ReplyParser:
         self._text += text
         if self._call_parser:
             self._read_calls(text, is_last)
-        if not self._call_parser:
+        if not self._call_parser:  # not an `else`: it may just have given up
             self._add_content(self._read_to(len(self._text)))
         if is_last and not self._has_call:
             delta.content += self._held_space

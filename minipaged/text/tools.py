@@ -57,8 +57,9 @@ def _read_tools(tools: Any) -> list[Tool]:
         text = json.dumps([tool.definition for tool in read], ensure_ascii=False, allow_nan=False)
     checks.integer("The number of characters in the tools", len(text), 0, LONGEST_TOOLS)
     names = [tool.name for tool in read]
-    for name in (name for name in names if names.count(name) > 1):
-        raise ValueError(f"Two tools are called {name!r}.")
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two tools are called {name!r}.")
     return read
 
 

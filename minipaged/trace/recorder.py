@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from minipaged.engine.fairness import Preemption
 from minipaged.memory.swap import SwappingBlockManager
+from minipaged.sequence import blocks_for
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest, letter
 
 if TYPE_CHECKING:
@@ -86,7 +87,9 @@ class Recorder:
         # Blocks that only rejected draft tokens needed go back as the step ends.
         size = self.trace.block_size
         self.previous = {
-            number: replace(row, table=row.table[: -(-row.known // size)]) if row.draft else row
+            number: replace(row, table=row.table[: blocks_for(row.known, size)])
+            if row.draft
+            else row
             for number, row in now.items()
         }
         self._add_frame(sentences, list(now.values()), list(event.moves))
@@ -136,7 +139,7 @@ class Recorder:
             return
         held, saved = len(before.table), len(row.host_table)
         if _swapped_in(row.table, event):  # it is back already
-            saved = -(-before.stored // self.blocks.block_size)
+            saved = blocks_for(before.stored, self.blocks.block_size)
         text = f"{letter(row.request)} gives up {_count(held, 'block')}"
         if saved:
             which = f"{saved} of them" if saved < held else "them" if held > 1 else "it"
@@ -148,7 +151,8 @@ class Recorder:
             yield f"That frees only {num_freed}, because others still hold the rest"
 
     def _describe_arrival(self, choice: "Branch", chunk: "Chunk", event: "Stepped") -> list[str]:
-        is_back = choice.num_generated > _is_complete(choice, chunk)
+        sampled_now = 1 if _is_complete(choice, chunk) else 0
+        is_back = choice.num_generated > sampled_now
         swapped_in = _swapped_in(chunk.sequence.block_table, event)
         found = swapped_in[0] * self.blocks.block_size if swapped_in else chunk.start
         actions = ["returns" if is_back or swapped_in else "is admitted"]

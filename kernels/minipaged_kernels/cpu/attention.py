@@ -180,7 +180,7 @@ def _weigh(scores: Pointer, start: int, stop: int, length: int) -> np.float32:
 def _mix(
     mixed: Matrix, weights: Matrix, rows: int, values: Pages, following: Pages, length: int
 ) -> None:
-    """Likewise, mixed[rows, head_size] = weights @ values, up to `length`: 0 times NaN is NaN."""
+    """mixed[rows, head_size] = weights @ values. It stops at `length`: later slots may hold NaN."""
     block_size, head_size = values.block_size, values.head_size
     zeros = address(_ZEROS), np.int64(0)
     unused = as_bytes(values.pool), as_bytes(values.pool), np.int64(0)  # see `add_blocks`

@@ -37,7 +37,7 @@ def choose_layer(
 
 
 def check_layer(kind: type[PackedLinear]) -> None:
-    """Rows of 1 and -1 are the largest that integers get, where a sum might saturate."""
+    """Rows of all 1 or all -1 quantise to ±127, which shows whether a sum saturates."""
     generator = torch.Generator().manual_seed(0)
     weight, x = (torch.randn(rows, 101, generator=generator).bfloat16() for rows in (77, 19))
     weight[0], weight[1], x[0], x[1] = 1, -1, 1, -1

@@ -25,7 +25,7 @@ CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 
 
 def _choose_width() -> int:
-    """As wide as lets the six sums of a tile, and their operands, stay in registers."""
+    """As wide as lets a tile's sums, and their operands, stay in registers."""
     if forced := os.environ.get("MINIPAGED_VECTOR_WIDTH"):
         if forced not in ("8", "16", "32"):
             raise ValueError(f"MINIPAGED_VECTOR_WIDTH must be 8, 16 or 32, not {forced!r}.")

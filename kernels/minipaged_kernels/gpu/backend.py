@@ -84,5 +84,6 @@ class TritonBackend(ReferenceBackend):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        card = self.programs, self.tensor_cores
-        return paged_attention(queries, cache, batch, scale, window, *card)
+        return paged_attention(
+            queries, cache, batch, scale, window, self.programs, self.tensor_cores
+        )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minipaged.learn.checking.check import Draw
 from minipaged.learn.checking.judge import Wrong
+from minipaged.sequence import blocks_for
 
 
 @dataclass(eq=False)
@@ -106,7 +107,7 @@ class Memory:
 
 @dataclass(repr=False)
 class SchedulersMemory(Strict):
-    """In lesson 7 and in the real engine, a scheduler is given other objects than a `Memory`."""
+    """In lesson 7 and the finished engine, a scheduler is given other objects than a `Memory`."""
 
     state: Memory
     interface = "`memory.grow` and `memory.free`"
@@ -152,10 +153,6 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"a cache of shape {list(self.keys.shape)}"
-
-
-def blocks_for(tokens: int, block_size: int) -> int:
-    return len(range(0, tokens, block_size))
 
 
 def slots_in(table: list[int], block_size: int) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from minipaged.learn.assembly import Assembly
 from minipaged.learn.checking.check import Check, Draw, Mistake
-from minipaged.learn.checking.doubles import Memory, Pool, Sequence, blocks_for, draw_block_size
+from minipaged.learn.checking.doubles import Memory, Pool, Sequence, draw_block_size
 from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.tiny_model import JOBS, tiny_model
+from minipaged.sequence import blocks_for
 
 VOCABULARY = 3  # so that n-grams recur, and a guess is often right by chance
 

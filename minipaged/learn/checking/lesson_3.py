@@ -8,10 +8,11 @@ import torch
 
 from minipaged.learn.assembly import Assembly
 from minipaged.learn.checking.check import Check, Draw, Mistake
-from minipaged.learn.checking.doubles import Sequence, blocks_for, draw_block_size, draw_table
+from minipaged.learn.checking.doubles import Sequence, draw_block_size, draw_table
 from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.pools import draw_calls, run_calls
 from minipaged.learn.checking.tiny_model import generate_in, generate_with_preemption
+from minipaged.sequence import blocks_for
 
 
 def _generate(assembly: Assembly) -> Any:

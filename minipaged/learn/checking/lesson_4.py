@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from minipaged.learn.checking.check import Check, Draw, Mistake, call
 from minipaged.learn.checking.doubles import (
     Sequence,
-    blocks_for,
     draw_block_size,
     draw_table,
     slots_in,
 )
 from minipaged.learn.checking.judge import Case, Wrong
 from minipaged.learn.checking.tiny_model import generate_with_preemption
+from minipaged.sequence import blocks_for
 
 LONG_CONTEXT = 64  # with one query, a gather is then larger than anything that a walk makes
 

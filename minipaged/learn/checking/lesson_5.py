@@ -10,11 +10,11 @@ from minipaged.learn.checking.doubles import (
     Pool,
     SchedulersMemory,
     Sequence,
-    blocks_for,
     draw_block_size,
 )
 from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.tiny_model import generate_with_preemption
+from minipaged.sequence import blocks_for
 
 
 def draw_queues(draw: Draw, most_free: int, is_grown: bool = True) -> Case:

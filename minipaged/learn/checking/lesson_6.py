@@ -9,7 +9,6 @@ from minipaged.learn.checking.doubles import (
     Cache,
     Pool,
     Sequence,
-    blocks_for,
     draw_block_size,
     draw_table,
 )
@@ -17,6 +16,7 @@ from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.pools import draw_calls, run_calls
 from minipaged.learn.checking.tiny_model import generate_in, tiny_model
 from minipaged.learn.decoder import Job
+from minipaged.sequence import blocks_for
 
 
 def _generate(assembly: Assembly) -> Any:

@@ -10,13 +10,13 @@ from minipaged.learn.checking.doubles import (
     Memory,
     Pool,
     Sequence,
-    blocks_for,
     draw_block_size,
     draw_table,
 )
 from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.lesson_5 import draw_queues
 from minipaged.learn.checking.tiny_model import JOBS, generate_in, tiny_model
+from minipaged.sequence import blocks_for
 
 _generate_with_swap = generate_in(7, host_blocks=4, num_blocks=8, block_size=3)
 

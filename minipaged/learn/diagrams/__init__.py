@@ -1,4 +1,4 @@
-"""Diagrams that come before hard code. Each returns a figure, worked out from its arguments."""
+"""Diagrams that explain an idea before its code. Each is a figure computed from its arguments."""
 
 from minipaged.learn.diagrams.addresses import pointer_offsets, slot_mapping
 from minipaged.learn.diagrams.batch import flat_batch

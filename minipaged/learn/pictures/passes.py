@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from minipaged.learn import style
 from minipaged.learn.pictures.spans import spans
-from minipaged.learn.style import ALERT, GREY, INK, PADDING, Look, box, tint
+from minipaged.learn.style import ALERT, INK, PADDING, Look, box, tint
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 ARRIVES: Look = {"marker": ">", "color": INK, "ms": 5, "ls": ""}
 WAITING: Look = {"marker": "", "color": INK, "ls": ":", "lw": 1}
 PREEMPTED: Look = {"marker": "X", "color": ALERT, "mec": "white", "ms": 10, "ls": ""}
-ON_HOST: Look = {"facecolor": "#fbf6e9", "edgecolor": GREY, "linewidth": 0.8}
 LEGEND: dict[str, Look] = {
     "arrives": ARRIVES,
     "waiting": WAITING,
@@ -21,14 +20,13 @@ LEGEND: dict[str, Look] = {
     "several tokens fed": {"tint": 0.35, "edgecolor": INK, "linewidth": 0.7},
     "PAD": PADDING,
     "preempted": PREEMPTED,
-    "K/V in host memory": ON_HOST,
 }
 
 
 def timelines(runs: dict[str, "Run"]) -> Any:
     """One row a request, one column a forward pass.
 
-    A step's details may list the requests `preempted` just before it, and those `on_host`.
+    A step's details may list the requests `preempted` just before it.
     """
     requests = max(len(run.jobs) for run in runs.values())
     figure, all_axes = style.figure(
@@ -39,7 +37,7 @@ def timelines(runs: dict[str, "Run"]) -> Any:
     for axes, (title, run) in zip(all_axes, runs.items(), strict=True):
         for request in range(len(run.jobs)):
             drawn |= _passes(axes, run, request, 8.4 / longest)
-            drawn |= _pauses(axes, run, request, 8.4 / longest)
+            drawn |= _pauses(axes, run, request)
         axes.set(xlim=(0, longest), ylim=(requests - 0.4, -0.6))
         axes.set_yticks(range(requests), map(letter, range(requests)))
         axes.tick_params(axis="y", length=0, pad=7)
@@ -70,27 +68,19 @@ def _passes(axes: Any, run: "Run", request: int, inches_a_pass: float) -> set[st
     return drawn
 
 
-def _pauses(axes: Any, run: "Run", request: int, inches_a_pass: float) -> set[str]:
+def _pauses(axes: Any, run: "Run", request: int) -> set[str]:
     """Arrival, waits and preemptions. Returns the names of the looks that it drew."""
-
-    def ticks(detail: str) -> list[int]:
-        return [t for t, step in enumerate(run.steps) if request in step.details.get(detail, ())]
-
-    arrival, preempted = run.jobs[request].arrival, ticks("preempted")
+    arrival = run.jobs[request].arrival
+    preempted = [
+        t for t, step in enumerate(run.steps) if request in step.details.get("preempted", ())
+    ]
     fed = {tick for tick, step in enumerate(run.steps) if request in step.fed}
-    on_host = [tick for tick in ticks("on_host") if tick not in fed]
     alive = range(arrival, max(fed, default=len(run.steps)))
-    waiting = [tick for tick in alive if tick not in fed and tick not in on_host]
+    waiting = [tick for tick in alive if tick not in fed]
     axes.plot(arrival, request, clip_on=False, zorder=3, **ARRIVES)
     for span in spans(waiting):
         axes.plot([span.start, span.stop], [request] * 2, **WAITING)
-    for span in spans(on_host):
-        box(axes, span.start, request - 0.3, len(span), 0.6, **ON_HOST)
-        room = len(span) * inches_a_pass - 0.14
-        fitting = (text for text in ("in host memory", "host") if style.text_width(text, 7) < room)
-        if label := next(fitting, None):
-            axes.text(span.start + len(span) / 2, request, label, ha="center", va="center", size=7)
     for tick in preempted:
         axes.plot(tick, request, clip_on=False, zorder=4, **PREEMPTED)
-    occur = {"waiting": waiting, "preempted": preempted, "K/V in host memory": on_host}
+    occur = {"waiting": waiting, "preempted": preempted}
     return {"arrives", *(name for name, found in occur.items() if found)}

@@ -42,7 +42,7 @@ def still(trace: Trace, frame: int | None = None) -> Any:
         raise ValueError("The trace has no frames.")
     number = _most_telling(trace.frames) if frame is None else frame
     shown = trace.frames[number]
-    rows = [_with_saved_tokens(row, trace.frames[:number], trace.block_size) for row in shown.rows]
+    rows = [replace(row, stored=row.stored or row.host_stored) for row in shown.rows]
     shown = replace(shown, rows=rows)
     labels = {index: request.tokens for index, request in enumerate(trace.requests)}
     title = f"Step {number % len(trace.frames) + 1}. {shown.sentence}"
@@ -53,15 +53,6 @@ def still(trace: Trace, frame: int | None = None) -> Any:
         blocks = blocks[: highest + 2] if highest < len(held) + SMALL_POOL else held
     hidden = trace.num_blocks - len(blocks)
     return draw_mapping(title, shown, labels, trace.block_size, blocks, hidden)
-
-
-def _with_saved_tokens(row: Row, earlier: list[Frame], block_size: int) -> Row:
-    """A swapped row records no stored tokens. Its host blocks hold what it last had in the pool."""
-    if not row.host_table:
-        return row
-    before = (each for frame in reversed(earlier) for each in frame.rows)
-    counts = (each.stored for each in before if each.request == row.request and each.table)
-    return replace(row, stored=next(counts, min(row.known - 1, len(row.host_table) * block_size)))
 
 
 def _most_telling(frames: list[Frame]) -> int:

@@ -1,14 +1,11 @@
-"""Checks that come before the routes: the API key, and the size of a body."""
+"""Receiving a request's body within its limits, then parsing and handling it on another thread."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minipaged.api.admission import QueueFullError
 from minipaged.serve import limits
@@ -18,24 +15,6 @@ from minipaged.serve.record import record_of
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
-OPEN_PATHS = ("/", "/health")  # neither tells anything about the model or its users
-
-
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self.app, self.key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(given.strip().encode("latin-1"), self.key)
-            if scheme.lower() != "bearer" or not matches:
-                problem = "Send the server's key as 'Authorization: Bearer KEY'."
-                refusal = ApiError(401, problem, code="invalid_api_key")
-                refusal.cause = f"The API key is {'wrong' if given else 'missing'}."
-                app = refusal.response()
-        await app(scope, receive, send)
 
 
 class BodyReader:
