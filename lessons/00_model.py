@@ -120,8 +120,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 #
 # The MLP holds most of a layer's weights. It widens each row from 576 numbers to 1,536, the
 # **inner** size, and then narrows it again. Projections alone could only ever compute a linear
-# function, so there is a bend in the middle, the **activation**. SmolLM2's is `F.silu`, which lets
-# large positive numbers through and turns negative ones into nearly 0.
+# function, so there is a bend in the middle, the **activation function**. SmolLM2's is `F.silu`,
+# which lets large positive numbers through and turns negative ones into nearly 0.
 #
 # Llama-style models use a **gated** MLP, which has three matrices. The row is widened twice, once
 # by `gate` and once by `up`. Only the `gate` result goes through the activation. The two wide rows
@@ -349,7 +349,8 @@ def rope(x: Tensor, positions: Tensor, theta: float) -> Tensor:
 #
 # One thing is left open on purpose. `forward` does not call your attention itself. It calls
 # whatever function it is given as `attend`, once in each layer, with that layer's `q`, `k` and `v`.
-# The rest of the course changes nothing in the model but that one function.
+# Lessons 1 to 8 change nothing in the model but that one function. Lessons 9 and 10 also replace
+# its matrix multiplications.
 
 
 # %% tags=["engine"]
@@ -475,7 +476,7 @@ print(f"The old tokens' keys changed by at most {(after[: len(prompt)] - before)
 # attention looks only backwards. So nothing that is appended can ever change an earlier token's key
 # or value, in any layer.
 #
-# ## The same layer in the real engine
+# ## The same layer in the finished engine
 #
 # Here is minipaged's own layer. It does the same arithmetic in fewer steps. The three projections
 # for `q`, `k` and `v` are stacked into one matrix, and so are `gate` and `up`. Each addition to the

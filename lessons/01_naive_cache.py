@@ -38,13 +38,15 @@ print(f"head size {shape.head_size}, context {model.context}")
 #
 # A model reads **tokens**, which are numbered pieces of text, about a word each. One run of the
 # model is a **forward pass**, or just a *pass*. For each token that goes in, it gives a row of
-# **logits**: a score for every token that could come next. **Greedy decoding** takes the highest
-# score in the last row, appends that token to the text, and goes round again.
+# **logits**: a score for every token that could come next. All the tokens that a model knows are
+# its **vocabulary**. **Greedy decoding** takes the highest score in the last row, appends that
+# token to the text, and goes round again.
 #
-# Two helpers are used throughout the course. A `Job` is one user's request: the **prompt** to
-# continue, and a limit on the number of new tokens. A `Run` holds the answers, and keeps a log from
-# which the pictures are drawn. It also knows when an answer is done: at its limit, or when the
-# model writes its **end token**, which means "I have finished".
+# Our `model` is a `Decoder`, which is the name for a model that continues a text. Two helpers are
+# used with it throughout the course. A `Job` is one user's request: the **prompt** to continue, and
+# a limit on the number of new tokens. A `Run` holds the answers, and keeps a log from which the
+# pictures are drawn. It also knows when an answer is done: at its limit, or when the model writes
+# its **end token**, which means "I have finished".
 
 
 # %% tags=["build"]
@@ -262,8 +264,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float) 
 # %% [markdown]
 # ## Where to keep the keys and values
 #
-# Transformers has a cache of its own. Let us watch the first layer's keys in it, while we feed one
-# token at a time. Their shape is `[users, KV heads, tokens, head size]`.
+# Transformers, the Hugging Face library that `model.hf` comes from, has a cache of its own. Let us
+# watch the first layer's keys in it, while we feed one token at a time. Their shape is `[users, KV
+# heads, tokens, head size]`.
 
 # %%
 from transformers import DynamicCache
@@ -432,8 +435,8 @@ def generate(model: Decoder, jobs: list[Job]) -> Run:
 
 
 # %% [markdown]
-# Every stage of the course must give exactly the tokens of Hugging Face's own `generate`. We call
-# that **parity**, and check it live. Requests are lettered A, B, C.
+# Every stage of the course, except lesson 10, must give exactly the tokens of Hugging Face's own
+# `generate`. We call that **parity**, and check it live. Requests are lettered A, B, C.
 #
 # Two of the prompts are Japanese, where one character can take several tokens. An English model's
 # replies will make no sense, but they must still match. A `�` is a character that the limit cut in
@@ -460,7 +463,8 @@ print(f"No cache: {uncached.seconds:.1f} s. KV cache: {cached.seconds:.1f} s.")
 # %% [markdown]
 # With the cache, the line is flat: the length of the text hardly matters any more. What is left is
 # the fixed cost of a pass. Better matrix routines could bring that down towards the dashed line,
-# but for one user nothing can bring it below.
+# but not below it. That takes smaller weights (lesson 10), or several tokens from one pass (lesson
+# 12).
 #
 # ## What the cache costs
 #

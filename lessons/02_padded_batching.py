@@ -319,9 +319,9 @@ learn.check_parity(generate(model, jobs, use_mask=False), must_match=False)
 # No error is raised. The model takes PAD for text, and the positions shift too. A padded row may be
 # lucky, but only the longest prompt, which has no padding, is safe.
 #
-# The *logit gap* says how far apart Hugging Face scored its own token and ours. A gap near 0 would
-# be a tie that rounding decided, and anything more is a bug. Serving bugs tend to look like this,
-# fluent and wrong, which is why we check parity at every stage.
+# The *logit gap* says how far apart Hugging Face scored its own token and ours. A gap of 0.0001 or
+# less would be a tie that rounding decided, and anything more is a bug. Serving bugs tend to look
+# like this, fluent and wrong, which is why we check parity at every stage.
 #
 # ## The cost of the rectangle
 #

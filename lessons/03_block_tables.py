@@ -192,7 +192,7 @@ def grow(sequence: Sequence, pool: BlockPool, block_size: int) -> bool:
 
 # %% [markdown]
 # `Memory` bundles a pool with its block size, and adds the opposite of `grow`. These two methods
-# are all that the rest of the engine will ever ask of the memory system.
+# are all that lesson 5's scheduler will ask of the memory system.
 
 
 # %% tags=["engine"]
@@ -483,7 +483,7 @@ print(f"Users that fit, reserving the context: {slots // 4096:.0f}")
 print(f"Users that fit in blocks of 16:        {slots // 304:.0f}")  # 300 tokens take 19 blocks
 
 # %% [markdown]
-# ## In the real engine
+# ## In the finished engine
 #
 # minipaged is a finished engine, built from the same ideas as these lessons. `engine_with` gives us
 # that engine with some of its parts replaced. Here it runs on this lesson's pool and `grow`.

@@ -274,8 +274,9 @@ example = [(9, 1, [5, 1, 6]), (0, 6, [3, 0]), (4, 2, [7, 2])]  # stored, new, bl
 learn.show(diagrams.flat_batch(example, block_size=4), "4_flat_batch")
 
 # %% [markdown]
-# Three tensors have one entry for each *token*: its id, its position and its slot. The other three
-# describe the *sequences*, and you will find them, under much the same names, in every real engine.
+# The model is given the pass as six tensors. Three of them have one entry for each *token*: its id,
+# its position and its slot. The other three describe the *sequences*, and you will find them, under
+# much the same names, in every real engine.
 #
 # - `query_starts` says where each sequence's rows begin. It has one more entry at the end, the
 #   total number of rows. So sequence `s` always owns the rows from `query_starts[s]` up to
@@ -589,10 +590,10 @@ learn.show(figure, "4_pointer_offsets")
 # Use a `while` loop over the blocks, since some versions of the interpreter cannot `range` over a
 # number that was loaded from memory.
 #
-# The visible keys need *two* masks. One is on the loads, to keep NaN out of the tiles. It must
-# broadcast against the offsets, `[BLOCK_SIZE, HEAD_SIZE]`, so it has to be a column. The other is
-# on the scores, since a key that was loaded as 0 has a score of 0, and that would still get a
-# weight.
+# To leave out the keys that are not visible, you need *two* masks. One is on the loads, to keep NaN
+# out of the tiles. It must broadcast against the offsets, `[BLOCK_SIZE, HEAD_SIZE]`, so it has to
+# be a column. The other is on the scores, since a key that was loaded as 0 has a score of 0, and
+# that would still get a weight.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -720,7 +721,7 @@ else:
     print("Skipped, as Triton is not available: generating with the Triton kernel.")
 
 # %% [markdown]
-# ## In the real engine
+# ## In the finished engine
 #
 # The finished engine describes a pass with the same six tensors, so this lesson's `flatten` and
 # kernel fit straight into it.

@@ -91,7 +91,8 @@ learn.show(diagrams.scheduler(), "5_scheduler")
 # | after losing its blocks, 15 tokens into the answer | 55 | 0 | 55 |
 #
 # Here is the engine. Each `step` asks a **policy** for a plan, runs the pass, and frees whatever
-# has finished. The policy is the scheduler's rules, as one function, so that we can try several.
+# has finished. So a **step** is one pass, with the work before and after it. The policy is the
+# scheduler's rules, as one function, so that we can try several.
 
 
 # %% tags=["engine"]
@@ -459,12 +460,12 @@ print(
 learn.show(pictures.timelines({f"A pool of {tight} blocks": squeezed}), "5_preemption")
 
 # %% [markdown]
-# It does not, because the same tokens give the same keys and values. When a victim returns, the
-# numbers in its cells count its prompt and its answer so far, which are computed again as one
-# prompt, in chunks if the budget is short. That is far quicker than it was to write them one at a
-# time.
+# It does not, because the same tokens give the same keys and values. When a victim returns, its
+# prompt and its answer so far are computed again as one prompt, in chunks if the budget is short.
+# The numbers in the picture count those tokens. Computing them together takes far fewer passes than
+# writing them did.
 #
-# ## In the real engine
+# ## In the finished engine
 #
 # Here is the finished minipaged engine, with the pool and `grow` from lesson 3, `flatten` and the
 # kernel from lesson 4, and this lesson's scheduler, all in place of its own. We record the run.
@@ -494,9 +495,9 @@ learn.show(trace, "5_trace")
 # `grow_or_preempt` for one sequence, `_admit` is our `admit` for one sequence, and the lines after
 # them cut the chunk.
 #
-# `fair_order` lists the running sequences and then the waiting ones, as we do. It adds one thing. A
-# single user may send a thousand prompts at once, and so it takes sequences from different users in
-# turn, and gives each user a share of the budget.
+# `fair_order` lists the running sequences and then the waiting ones, as we do. It adds one thing.
+# One call, such as one HTTP request, may bring a thousand prompts. So it takes sequences from
+# different calls in turn, and gives each call a share of the budget.
 
 # %%
 scheduler = "minipaged.engine.scheduler:Scheduler"
@@ -506,9 +507,9 @@ learn.show_source(f"{scheduler}._grow")
 # %% [markdown]
 # ## The ladder
 #
-# Here is every stage of the course, on the same ten requests, some of which arrive late. The last
-# rung is the finished engine with its own compiled kernels, which take half a minute to compile the
-# first time.
+# Here is every stage so far, on the same ten requests, some of which arrive late. The last rung is
+# the finished engine with its own compiled kernels, which take half a minute to compile the first
+# time.
 #
 # **Predict.** Which stages buy memory, and which buy speed?
 
@@ -649,7 +650,7 @@ print(f"Of {first_pass.stored} tokens stored, {2 * common} repeat another user's
 #
 # You now have everything that a serving engine needs. In the workbook, the last cell writes your
 # parts, and the code around them, into a small package called `my_engine`. It does not use
-# minipaged. It runs SmolLM2 on the model from lesson 0, paged and continuously batched. From the
+# minipaged. It runs SmolLM2 with lesson 0's code, paged and continuously batched. From the
 # workbook's folder:
 #
 # ```sh

@@ -290,9 +290,9 @@ report("\nForked", forked)
 #
 # Three rules keep it right.
 #
-# 1. **A block is found by the whole prefix that it ends**, and not by its own few tokens. A token's
-#    keys and values depend on every token before it, so the same words after a different beginning
-#    have different K/V.
+# 1. **A block is looked up by all the tokens from the start of the text to the end of that block**,
+#    and not by its own few tokens. A token's keys and values depend on every token before it, so
+#    the same words after a different beginning have different K/V.
 # 2. **Only blocks that are full and computed go in.** Those never change again, so they need no
 #    copy-on-write.
 # 3. **A prompt's last token is always computed.** We need its logits to choose the first new token,
@@ -312,9 +312,9 @@ learn.show(
 # %% [markdown]
 # ## Part 3: `look_up_prefix`
 #
-# Our prefix cache is a dictionary, `block_of`. Its key is a prefix, as a tuple of token ids, and
-# its value is the physical block that holds that prefix's last tokens. With blocks of 2, the text
-# `1 2 3 4 5` might leave it as `{(1, 2): 7, (1, 2, 3, 4): 3}`.
+# Our prefix cache is a dictionary, `block_of`. It maps a prefix, as a tuple of token ids, to the
+# physical block that holds that prefix's last tokens. With blocks of 2, the text `1 2 3 4 5` might
+# leave it as `{(1, 2): 7, (1, 2, 3, 4): 3}`.
 #
 # A new prompt tries its first 2 tokens, then its first 4, and so on. For each hit, it appends the
 # block to its table, becomes one of that block's holders, and counts those tokens as computed. It
@@ -363,14 +363,14 @@ def look_up_prefix(
 
 
 # %% [markdown]
-# The class below puts blocks into the cache, and takes them out again. The cache counts as one of a
-# block's holders. So when a sequence finishes, its cached blocks are not freed, and a user who
-# comes minutes later can still find them.
+# The class below puts blocks into the prefix cache, and takes them out again. The prefix cache
+# counts as one of a block's holders. So when a sequence finishes, its cached blocks are not freed,
+# and a user who comes minutes later can still find them.
 #
-# That would fill the pool in the end. So when `grow` fails, the cache gives up a block, which is
-# called **evicting** it. It picks the oldest block that no sequence is using. It passes over a
-# block while a longer prefix is built on it, since a lookup stops at its first miss, and the longer
-# one could never be found again.
+# That would fill the pool in the end. So when `grow` fails, the prefix cache gives up a block,
+# which is called **evicting** it. It picks the oldest block that no sequence is using. It passes
+# over a block while a longer prefix is built on it, since a lookup stops at its first miss, and the
+# longer one could never be found again.
 
 
 # %% tags=["engine"]
@@ -447,17 +447,17 @@ uncached, cached = (
     generate(model, users, block_size=16),
 )
 learn.check_parity(cached, brief=True)
-for name, run in {"No cache": uncached, "Cache": cached}.items():
+for name, run in {"No prefix cache": uncached, "Prefix cache": cached}.items():
     firsts = [run.steps[job.arrival] for job in users]
     costs = [f"{sum(step.fed.values())} tokens in {1000 * step.seconds:.0f} ms" for step in firsts]
-    print(f"{name + ':':<10}{', '.join(costs)}")
+    print(f"{name + ':':<17}{', '.join(costs)}")
 
 # %% [markdown]
 # The first user pays in full. The others compute only what follows the last full block of the
 # passage, so their first token comes several times sooner. The longer the common part, the larger
 # the gain.
 #
-# ## Beams, in the real engine
+# ## Beams, in the finished engine
 #
 # Greedy decoding takes the best token at each step, which need not lead to the most likely answer
 # as a whole. **Beam search** keeps the *k* most likely answers so far, which are called the
@@ -465,10 +465,10 @@ for name, run in {"No cache": uncached, "Cache": cached}.items():
 # *k* of all those. A beam with two good continuations forks. A beam with none is dropped, and its
 # blocks are freed at once.
 #
-# That is fork and copy-on-write again, at every step. Here the real engine runs it on this lesson's
-# `CountingPool`. Step through it, and watch the beams share their past as well as the prompt. (A
-# *log-probability* is the logarithm of how likely the model finds the whole answer. Nearer to 0 is
-# likelier.)
+# That is fork and copy-on-write again, at every step. Here the finished engine runs it on this
+# lesson's `CountingPool`. Step through it, and watch the beams share their past as well as the
+# prompt. (A *log-probability* is the logarithm of how likely the model finds the whole answer.
+# Nearer to 0 is likelier.)
 
 # %%
 from minipaged import LLM, BeamSearchParams, SamplingParams
@@ -492,16 +492,16 @@ learn.show(trace, "6_beams")
 # The engine's own `grow` is lesson 3's `grow` and this lesson's `copy_on_write` in one. It counts
 # the blocks for both before it takes any. It also touches no tensor. It only notes the copy down,
 # as a `Move`, and all of a step's moves are carried out together just before the forward pass.
-# (`-(-a // b)` is a short way to divide and round up.)
+# (`blocks_for` divides by the block size, and rounds up.)
 
 # %%
 learn.show_source("minipaged.memory.manager:BlockManager.grow")
 
 # %% [markdown]
-# Its lookup works like ours, with a different key. A whole prefix makes a long key, so the engine
-# gives each cached prefix a number. A block's key is then its own tokens, plus the number of the
-# prefix before it. `first_wanted_logits()` is the position of the prompt's last token, which is
-# rule 3.
+# Its lookup works like ours, with a different dictionary key. A whole prefix makes a long key, so
+# the engine gives each cached prefix a number. A block's key is then its own tokens, plus the
+# number of the prefix before it. `first_wanted_logits()` is the position of the prompt's last
+# token, which is rule 3.
 
 # %%
 learn.show_source("minipaged.memory.manager:BlockManager.find_prefix")
@@ -512,8 +512,9 @@ learn.show_source("minipaged.memory.manager:BlockManager.find_prefix")
 # The PagedAttention paper (Kwon et al., arXiv 2309.06180) counts the blocks that sharing saves, as
 # a share of those that would be needed without it, for *k* = 2 to 6 samples or beams. It uses two
 # sets of requests: Alpaca, with on average 19 tokens in and 58 out, and ShareGPT, with 161 in and
-# 338 out. We count the same on the real engine, with blocks of 16. We use six requests with lengths
-# drawn like Alpaca's, and one with ShareGPT's means. This is the slowest cell of the lesson.
+# 338 out. We count the same on the finished engine, with blocks of 16. We use six requests with
+# lengths drawn like Alpaca's, and one with ShareGPT's means. This is the slowest cell of the
+# lesson.
 #
 # **Predict.** Which saves more, samples or beams?
 
@@ -662,8 +663,8 @@ learn.check(blocks_held)
 #
 # <details><summary>Answer</summary>
 #
-# 16. Its last token must go through the model to give logits, so the block that holds it cannot be
-# a hit, and only whole blocks are shared.
+# It computes 16. Its last token must go through the model to give logits, so the block that holds
+# it cannot be a hit, and only whole blocks are shared.
 #
 # </details>
 #

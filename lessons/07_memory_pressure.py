@@ -361,7 +361,7 @@ report("Swap", swapped)
 # %% [markdown]
 # There are just as many preemptions, and no token is computed twice.
 #
-# ## In the real engine
+# ## In the finished engine
 #
 # First we put the reserving policy in place of the engine's scheduler. Then we record the engine's
 # own swap, with three of the users. The still picture shows the step of the first preemption, with
@@ -386,11 +386,11 @@ print(f"Swaps: {llm.engine.stats().swaps}.")
 learn.show(trace, "7_swap")
 
 # %% [markdown]
-# In the engine, our `swap_out` is called `evict`, which means taking a victim's blocks. Our
-# `swap_in` is part of `admit`, which gives a waiting sequence its blocks. As in lesson 6, they copy
-# nothing themselves, and only note each copy down as a `Move`. `hits` are the blocks that the
-# prefix cache still has, which need not come back from the host. (`-(-a // b)` is a short way to
-# divide and round up.)
+# In the engine, our `swap_out` is called `evict`. Here that means taking a victim's blocks, and not
+# dropping a block from the prefix cache, as it did in lesson 6. Our `swap_in` is part of `admit`,
+# which gives a waiting sequence its blocks. As in lesson 6, they copy nothing themselves, and only
+# note each copy down as a `Move`. `hits` are the blocks that the prefix cache still has, which need
+# not come back from the host.
 
 # %%
 learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict", stop="def fork")
@@ -400,15 +400,15 @@ learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict
 #
 # The paper serves a model of 13 billion weights, OPT-13B, on an A100 GPU with 40 GB. What the
 # weights leave of its memory makes 15,700 slots, and the context is 2,048. We have no A100, but a
-# scheduler needs no model to make its decisions. So `learn.simulator` drives the real engine's
+# scheduler needs no model to make its decisions. So `learn.simulator` drives the finished engine's
 # scheduler with made-up requests, and calculates how long each pass would take. **Everything from
 # here to the bug hunt is simulated**, except for one curve that says otherwise.
 #
 # - Requests arrive at random moments. Their lengths have the means of the paper's ShareGPT data,
 #   161 tokens in and 338 out. Most are shorter than that, and a few are much longer (a log-normal
 #   distribution, with a sigma of 1.1, which is our own choice).
-# - A pass's time is lesson 1's sum: reading the weights and the K/V, plus the arithmetic, at 70% of
-#   the A100's rated speeds.
+# - A pass's time is lesson 1's two costs added together. One is the reading, of the weights and
+#   here also of the K/V. The other is the arithmetic. Both run at 70% of the A100's rated speeds.
 # - The paper compares paging with three servers that reserve one unbroken stretch for each request.
 #   The first reserves the whole context. The second reserves the answer's true length, rounded up
 #   to a power of two. The third reserves exactly the true length. No real server knows that, so the

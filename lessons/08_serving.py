@@ -364,7 +364,7 @@ print(
 )
 
 # %% [markdown]
-# Now we give the real engine one user fewer than that, that many, and one more, and count the
+# Now we give the finished engine one user fewer than that, that many, and one more, and count the
 # blocks that are held after each pass.
 
 # %%
@@ -402,9 +402,9 @@ learn.show(pictures.curves(*labels, held, marks={"a preemption": preemptions}), 
 # called **ranks**, and all of them work on every pass together.
 #
 # Most of a layer's weights are in its **MLP**, which works on each token's row alone. A matrix `up`
-# widens the row from the *hidden* size to the *inner* size. An activation, here `relu`, sets the
-# negative numbers to 0. Then a matrix `down` narrows the row again. In GPT-2, each matrix is
-# followed by adding a vector, its **bias**:
+# widens the row from the *hidden* size to the *inner* size. An *activation function*, here `relu`,
+# sets the negative numbers to 0. Then a matrix `down` narrows the row again. In GPT-2, each matrix
+# is followed by adding a vector, its **bias**:
 #
 # > output = relu(x @ up.T + up_bias) @ down.T + down_bias
 #
@@ -481,8 +481,8 @@ print("Four shares, added up, equal the whole MLP.")
 # K/V only for its own heads, so it holds its share of *every* block. One block table therefore
 # serves all ranks, and a single scheduler decides for them all.
 #
-# **Predict.** The real engine can run as two ranks on this one machine. What happens to the size of
-# a block on each rank? And to the speed?
+# **Predict.** The finished engine can run as two ranks on this one machine. What happens to the
+# size of a block on each rank? And to the speed?
 
 # %%
 for ranks in range(1, 1 + min(2, model.shape.kv_heads)):
@@ -616,6 +616,6 @@ weights = sum(parameter.numel() for parameter in model.hf.parameters())
 print(f"For each new token, a lone user makes the engine read {weights / 1e6:.0f} million weights.")
 
 # %% [markdown]
-# That reading is what remains, and no scheduler can remove it. The last lessons turn from *which*
-# tokens go into a pass to *how long* the pass takes. Lesson 9 predicts that time, and writes a
-# kernel that comes close to it.
+# That reading is what remains, and no scheduler can remove it. The next two lessons turn from
+# *which* tokens go into a pass to *how long* the pass takes. Lesson 9 predicts that time, and
+# writes a kernel that closes much of the gap to it.

@@ -5,7 +5,8 @@
 # the same plans, from the same block tables. This lesson finds out where the difference comes from.
 #
 # First you will write a formula that predicts how long a pass takes, on this machine or on a GPU
-# that you have never seen. Then you will write a kernel that comes close to the prediction.
+# that you have never seen. Then you will write a kernel that closes much of the gap between lesson
+# 5 and the prediction.
 #
 # *In the workbook, you write the cells under each heading **Part**; in the worked edition they are
 # filled in. Away from the repository, as on Colab, put a copy of it in a folder `src`, and first
@@ -185,8 +186,9 @@ learn.show(pictures.curves("One decode pass", "users", "milliseconds", times), "
 
 # %% [markdown]
 # The roofline is flat while the pass is memory-bound, and rises once it is compute-bound. The
-# finished engine follows it. So two measured numbers and some counting are enough to predict a real
-# engine. They also tell us when to stop tuning, since nothing can go below that line.
+# finished engine's curve has the same shape, and is far nearer to it than lesson 5's. So two
+# measured numbers and some counting predict a tuned engine to within a factor of about two. They
+# also tell us when to stop tuning, since nothing can go below that line.
 #
 # ## Prefill against decode
 #
@@ -249,9 +251,9 @@ for users in (1, 8, 64):
 # Lesson 5's engine is well above the roofline. Before we mend anything, we should find out where
 # its time goes. `model.with_linear` gives a copy of the model in which we supply the matrix
 # multiplications. Each such multiplication is called a **linear layer**, and each of the model's
-# layers has several. We give it a function, `make_linear(weight)`, which it calls once for each
-# matrix while loading. That must return a second function, which takes `x` and returns
-# `x @ weight.T`. The model calls the second function in every pass. Here we use this to put a
+# layers has several. We give `with_linear` a function, `make_linear(weight)`, which it calls once
+# for each matrix while loading. That must return a second function, which takes `x` and returns `x
+# @ weight.T`. The model calls the second function in every pass. Here we use this to put a
 # stopwatch around PyTorch's multiplication.
 
 # %%
@@ -504,7 +506,7 @@ for name, (in_matrices, in_all) in {"PyTorch": with_pytorch, "Packed": with_pack
 print(f"{'The finished engine':<41}{finished.seconds:>8.2f}")
 
 # %% [markdown]
-# The finished engine's lead is the last step of lesson 5's ladder. The table splits it into two
+# The finished engine's lead is the last rung of lesson 5's ladder. The table splits it into two
 # parts: the matrices, and the rest.
 #
 # **The matrices.** Packing wins part of it. The finished engine's kernel goes further in two ways.
@@ -661,5 +663,5 @@ for bytes_per_weight in (4, 2, 1):
     print(f"With {bytes_per_weight}-byte weights, one user could get {speed:.0f} tokens/s.")
 
 # %% [markdown]
-# The finished engine is close to its roofline, so only a lower roofline can make it much faster. We
-# have been spending 32 bits on every weight. Lesson 10 asks how many of them the model needs.
+# No tuning can take a pass below its roofline, but we can lower the roofline. We have been spending
+# 32 bits on every weight. Lesson 10 asks how many of them the model needs.

@@ -5,8 +5,8 @@
 # weight in fewer bits. This is called **quantisation**.
 #
 # It is the first thing in this course that changes the model's output. Until now, every stage gave
-# exactly Hugging Face's tokens. From here on there is a price, so you will write the format, a
-# measure of its price, and a matrix multiplication, or *matmul*, that works on it.
+# exactly Hugging Face's tokens. Quantisation has a price, so you will write the format, a measure
+# of its price, and a matrix multiplication, or *matmul*, that works on it.
 #
 # *In the workbook, you write the cells under each heading **Part**; in the worked edition they are
 # filled in. Away from the repository, as on Colab, put a copy of it in a folder `src`, and first
@@ -313,7 +313,8 @@ for rows in (1, 64):
 # The decode is faster, because it was memory-bound. The prompt gains little or nothing, and the
 # roofline says why. It was compute-bound, and we still do the same float32 multiplications. In fact
 # we do more work than before, since each weight has to be converted first. That is also why the
-# decode takes longer than its new roofline predicts.
+# decode takes longer than its new roofline predicts. (For the prompt, both versions are well above
+# the roofline. As lesson 9 showed, your kernel loads and stores a total for every multiplication.)
 #
 # **Smaller weights do not speed up a compute-bound pass, such as that of a long prompt, unless the
 # arithmetic changes too.**

@@ -285,7 +285,8 @@ def draw_token(p: Tensor, number: float) -> int:
 # same seed always gives the same series. So a user who sends a seed expects the same answer each
 # time.
 #
-# The obvious plan is to seed Python's generator, and let every chooser take its numbers from it.
+# The obvious plan is to seed the generator in Python's `random` module, and let every chooser take
+# its numbers from it.
 #
 # **Predict.** We ask for the story twice, with the same seed. The second time, somebody else's
 # request is in the batch too. Is the story the same?
@@ -360,8 +361,9 @@ for name, run in runs.items():
 # ## Streaming text
 #
 # Lesson 8's server streamed *tokens*. A user wants *text*, and text that has been sent cannot be
-# taken back. The obvious way is to decode each new token, and send that. Let us try it on an answer
-# that we have made up.
+# taken back. The **tokenizer** cuts text into tokens, and its `decode` turns them back into text.
+# (That has nothing to do with a decode pass.) The obvious way is to decode each new token, and send
+# that. Let us try it on an answer that we have made up.
 
 # %%
 answer = tokenizer.encode("Fox is 🦊.\nUsed?\nUser: Hi", add_special_tokens=False)

@@ -439,8 +439,8 @@ for name, run in {"right": runs["story"], "careless": careless}.items():
 #
 # The argument above needs the chooser to pick the same token from the same logits. A greedy chooser
 # does. So does lesson 11's `sampler`, because its random number depends only on the seed and the
-# position. A generator with state would work only if it never spent a number on a row that we drop.
-# A real engine samples all the rows at once, so it would spend them, and every later draw would shift.
+# position. An ordinary random number generator would not do. An engine draws for all the rows at
+# once, so it would spend numbers on the rows that it then drops, and every later draw would shift.
 #
 # So let us sample, with three proposers. One never guesses, which makes it an ordinary engine. One
 # is the lookup. The third guesses tokens at random. The pool is small enough to force preemptions.
