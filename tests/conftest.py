@@ -11,6 +11,11 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("harness", "kernel_checks")
 
 
+def pytest_addoption(parser):
+    about = "run the lessons' scripts and workbooks on real weights rather than small random ones"
+    parser.addoption("--real-models", action="store_true", help=about)
+
+
 def pytest_runtest_setup(item):
     from minipaged_kernels.gpu import has_triton
 
@@ -42,6 +47,16 @@ def tiny_folder(tmp_path_factory):
     tiny_model("llama", max_position_embeddings=2048).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def lesson_models(request, tmp_path_factory):
+    """For each family, the `--model` of whole lessons. The notebooks' test has real weights."""
+    from lesson_runs import REAL_MODELS, save_small_version
+
+    if request.config.getoption("--real-models"):
+        return REAL_MODELS
+    return {name: save_small_version(name, tmp_path_factory.mktemp(name)) for name in REAL_MODELS}
 
 
 @pytest.fixture

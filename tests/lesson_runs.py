@@ -3,9 +3,27 @@
 import os
 from unittest.mock import patch
 
-from harness import run_python
+from transformers import AutoConfig, AutoTokenizer
 
-GPT2, SMALLER_GPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+from harness import run_python
+from minipaged.config import DEFAULT_MODEL
+from tiny import tiny_model
+
+GPT2 = "openai-community/gpt2"
+REAL_MODELS = {"gpt2": "distilbert/distilgpt2", "llama": DEFAULT_MODEL}
+
+
+def save_small_version(family, folder):
+    """Two narrow random layers, with the real model's tokenizer and context."""
+    real = AutoConfig.from_pretrained(REAL_MODELS[family])
+    kept = ("vocab_size", "max_position_embeddings", "bos_token_id", "eos_token_id")
+    sizes = {"hidden_size": 64, "num_attention_heads": 4}  # lesson 10 wants multiples of 32
+    if family == "llama":
+        sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    model = tiny_model(family, **sizes, **{name: getattr(real, name) for name in kept})
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(REAL_MODELS[family]).save_pretrained(folder)
+    return folder.as_posix()
 
 
 def printed(notebook):

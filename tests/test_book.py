@@ -10,6 +10,7 @@ from bs4 import BeautifulSoup
 from harness import ROOT, run_python
 from minipaged.learn.lesson_files import SOURCES
 from minipaged.learn.workbook.edition import workbook_files
+from servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -82,16 +83,22 @@ def test_a_broken_link_fails_the_build(link, tmp_path):
 @pytest.mark.browser
 @pytest.mark.parametrize("width", [1366, 375])
 def test_a_player_steps_and_fits_its_frame(book, page, width):
+    def wait_until_it_fits():
+        html = player.locator("html")
+        wait_until(
+            lambda: int(frame.get_attribute("height")) == html.evaluate("e => e.offsetHeight")
+        )
+
     page.set_viewport_size({"width": width, "height": 800})
     page.goto((book / page_of(5)).as_uri())
     frame, player = page.locator("iframe"), page.frame_locator("iframe")
     frame.scroll_into_view_if_needed()
     first = player.locator("#sentence").inner_text()
+    wait_until_it_fits()
     player.get_by_label("Next step").click()
     assert player.locator("#position").inner_text().startswith("Step 2 of")
     assert player.locator("#sentence").inner_text() != first
-    height = player.locator("html").evaluate("html => html.offsetHeight")
-    page.wait_for_selector(f"iframe[height='{height}']")
+    wait_until_it_fits()
 
 
 @pytest.mark.browser

@@ -7,7 +7,6 @@ import pytest
 
 from lesson_runs import printed, run_notebook, run_script
 from minipaged import learn
-from minipaged.config import DEFAULT_MODEL
 from minipaged.learn import syllabus
 from minipaged.learn.lesson_files import SOURCES
 from minipaged.learn.specifications import EXERCISES
@@ -61,8 +60,9 @@ def test_a_lesson_has_the_courses_form(lesson):
 
 @pytest.mark.slow
 @each_lesson
-def test_as_a_script_with_a_llama_on_an_ascii_console(lesson, tmp_path):
-    text = run_script(SOURCES[lesson], tmp_path, "--model", DEFAULT_MODEL, PYTHONIOENCODING="ascii")
+def test_as_a_script_with_a_llama_on_an_ascii_console(lesson, tmp_path, lesson_models):
+    flags = "--model", lesson_models["llama"]
+    text = run_script(SOURCES[lesson], tmp_path, *flags, PYTHONIOENCODING="ascii")
     assert_ran_well(lesson, text)
     saved = re.findall(r"\[saved (.*)\]", text)
     assert saved and all((tmp_path / path).stat().st_size for path in saved)
@@ -75,7 +75,8 @@ def test_as_a_notebook_copied_alone(lesson, tmp_path):
 
 
 @pytest.mark.slow
-def test_lesson_4_without_triton(tmp_path):
-    text = run_script(SOURCES[4], tmp_path, first="sys.modules['triton'] = None; ")
+def test_lesson_4_without_triton(tmp_path, lesson_models):
+    flags = "--model", lesson_models["gpt2"]
+    text = run_script(SOURCES[4], tmp_path, *flags, first="sys.modules['triton'] = None; ")
     assert_ran_well(4, text)
     assert text.count("Skipped, as Triton is not available") == 2 and "# 3. Walk" in text

@@ -10,7 +10,7 @@ import pytest
 
 from answers import ANSWERS
 from harness import generate, harsh_llm
-from lesson_runs import GPT2, SMALLER_GPT2, run_notebook, run_script
+from lesson_runs import GPT2, run_notebook, run_script
 from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.learn import load, syllabus
@@ -40,8 +40,18 @@ COMPILED = {"triton_walk", "packed_matvec"}  # they cannot write a signature
 PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
 
 
-def run_in_workbook(folder, lesson, **environment):
-    model = SMALLER_GPT2 if lesson else DEFAULT_MODEL
+def new_quick_workbook(path):
+    """With fewer simulated requests in lesson 7. The simulator runs none of a learner's parts."""
+    folder = new_workbook(path)
+    for file in (file_of(folder, 7), file_of(folder, 7, ".ipynb")):
+        text = file.read_text("utf-8")
+        assert ", 1000, rate" in text
+        file.write_text(text.replace(", 1000, rate", ", 100, rate"), "utf-8")
+    return folder
+
+
+def run_in_workbook(folder, lesson, models, **environment):
+    model = models["gpt2" if lesson else "llama"]
     return run_script(file_of(folder, lesson), folder.parent, "--model", model, **environment)
 
 
@@ -68,14 +78,14 @@ def assert_is_hugging_face_with_preemption(folder, expected, *flags, **environme
     return result, run.stderr
 
 
-def test_the_learners_scripts_are_what_runs(tmp_path, expected):
-    folder = new_workbook(tmp_path / "workbook")
+def test_the_learners_scripts_are_what_runs(tmp_path, expected, lesson_models):
+    folder = new_quick_workbook(tmp_path / "workbook")
     for name in PARTS:
         fill(folder, name, None if name in COMPILED else signed(name))
     fill_exercises(folder)
     for lesson in SOURCES:
         signatures = tmp_path / f"signatures_{lesson}"
-        text = run_in_workbook(folder, lesson, SIGNATURES=str(signatures))
+        text = run_in_workbook(folder, lesson, lesson_models, SIGNATURES=str(signatures))
         assert not re.search("stands in|not attempted|: failed|reference's", text), text
         assert all(f"{name}: passed." in text for name in syllabus.parts(lesson))
         wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - COMPILED
@@ -111,13 +121,17 @@ def test_the_learners_scripts_are_what_runs(tmp_path, expected):
     assert set(syllabus.parts(12)) <= set(signatures.read_text().split())
 
 
-def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(tmp_path, expected):
-    folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
+def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(
+    tmp_path, expected, lesson_models
+):
+    folder, draft = new_workbook(tmp_path / "workbook"), new_quick_workbook(tmp_path / "draft")
     for name in PARTS:
         fill(draft, name, ANSWERS[name][0], ".ipynb")
     for lesson in SOURCES:
         path = file_of(draft, lesson, ".ipynb")
-        text = run_notebook(path, folder, lambda source: source.replace(GPT2, SMALLER_GPT2))
+        text = run_notebook(
+            path, folder, lambda source: source.replace(GPT2, lesson_models["gpt2"])
+        )
         assert "stands in" not in text and "Warning" not in text, text
     assert "43 of 43 parts are yours" in text
     assert_is_hugging_face_with_preemption(folder, expected)
@@ -129,10 +143,12 @@ def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(t
     )
 
 
-def test_an_untouched_workbook_runs_to_the_end_and_says_what_stood_in(tmp_path, expected):
-    folder = new_workbook(tmp_path / "workbook")
+def test_an_untouched_workbook_runs_to_the_end_and_says_what_stood_in(
+    tmp_path, expected, lesson_models
+):
+    folder = new_quick_workbook(tmp_path / "workbook")
     for lesson in SOURCES:
-        text = run_in_workbook(folder, lesson)
+        text = run_in_workbook(folder, lesson, lesson_models)
         assert "Your" not in text and "same as Hugging Face" in text
         for name in syllabus.parts(lesson):
             assert f"{name}: not attempted.\nThe reference stands in for it." in text
