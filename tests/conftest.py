@@ -25,6 +25,11 @@ def pytest_runtest_setup(item):
         pytest.skip("Triton exists for Linux only")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or one core would idle while the other finished them."""
+    items.sort(key=lambda item: item.path.name != "test_workbook_runs.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # else every full collection spends a second on torch's and Transformers' objects
 

@@ -26,6 +26,12 @@ def save_small_version(family, folder):
     return folder.as_posix()
 
 
+def with_short_simulations(text):
+    """Lesson 7's simulator takes a minute, and runs no model and none of a learner's parts."""
+    assert ", 1000, rate" in text
+    return text.replace(", 1000, rate", ", 100, rate")
+
+
 def printed(notebook):
     outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
     return "".join("".join(output.get("text", "")) for output in outputs)

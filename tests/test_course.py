@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lesson_runs import printed, run_notebook, run_script
+from lesson_runs import printed, run_notebook, run_script, with_short_simulations
 from minipaged import learn
 from minipaged.learn import syllabus
 from minipaged.learn.lesson_files import SOURCES
@@ -61,8 +61,11 @@ def test_a_lesson_has_the_courses_form(lesson):
 @pytest.mark.slow
 @each_lesson
 def test_as_a_script_with_a_llama_on_an_ascii_console(lesson, tmp_path, lesson_models):
-    flags = "--model", lesson_models["llama"]
-    text = run_script(SOURCES[lesson], tmp_path, *flags, PYTHONIOENCODING="ascii")
+    script, flags = SOURCES[lesson], ("--model", lesson_models["llama"])
+    if lesson == 7:
+        script = tmp_path / script.name
+        script.write_text(with_short_simulations(SOURCES[7].read_text("utf-8")), "utf-8")
+    text = run_script(script, tmp_path, *flags, PYTHONIOENCODING="ascii")
     assert_ran_well(lesson, text)
     saved = re.findall(r"\[saved (.*)\]", text)
     assert saved and all((tmp_path / path).stat().st_size for path in saved)

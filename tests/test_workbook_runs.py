@@ -10,7 +10,7 @@ import pytest
 
 from answers import ANSWERS
 from harness import generate, harsh_llm
-from lesson_runs import GPT2, run_notebook, run_script
+from lesson_runs import GPT2, run_notebook, run_script, with_short_simulations
 from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.learn import load, syllabus
@@ -41,12 +41,9 @@ PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱�
 
 
 def new_quick_workbook(path):
-    """With fewer simulated requests in lesson 7. The simulator runs none of a learner's parts."""
     folder = new_workbook(path)
-    for file in (file_of(folder, 7), file_of(folder, 7, ".ipynb")):
-        text = file.read_text("utf-8")
-        assert ", 1000, rate" in text
-        file.write_text(text.replace(", 1000, rate", ", 100, rate"), "utf-8")
+    script = file_of(folder, 7)
+    script.write_text(with_short_simulations(script.read_text("utf-8")), "utf-8")
     return folder
 
 
@@ -78,10 +75,11 @@ def assert_is_hugging_face_with_preemption(folder, expected, *flags, **environme
     return result, run.stderr
 
 
-def test_the_learners_scripts_are_what_runs(tmp_path, expected, lesson_models):
+def test_the_learners_answers_in_another_style_are_what_runs(tmp_path, expected, lesson_models):
     folder = new_quick_workbook(tmp_path / "workbook")
     for name in PARTS:
-        fill(folder, name, None if name in COMPILED else signed(name))
+        answer = ANSWERS[name][0]
+        fill(folder, name, answer if name in COMPILED else signed(name, answer))
     fill_exercises(folder)
     for lesson in SOURCES:
         signatures = tmp_path / f"signatures_{lesson}"
@@ -91,7 +89,7 @@ def test_the_learners_scripts_are_what_runs(tmp_path, expected, lesson_models):
         wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - COMPILED
         assert wanted <= set(signatures.read_text().split())
         assert (folder / "my_engine").exists() == (lesson >= 5)
-    assert report(folder)["passed"]
+    assert "43 of 43 parts are yours" in text and report(folder)["passed"]
 
     signatures = tmp_path / "signatures"
     plain, notes = assert_is_hugging_face_with_preemption(
@@ -121,20 +119,21 @@ def test_the_learners_scripts_are_what_runs(tmp_path, expected, lesson_models):
     assert set(syllabus.parts(12)) <= set(signatures.read_text().split())
 
 
-def test_notebooks_that_were_run_but_never_saved_with_answers_in_another_style(
-    tmp_path, expected, lesson_models
-):
-    folder, draft = new_workbook(tmp_path / "workbook"), new_quick_workbook(tmp_path / "draft")
-    for name in PARTS:
+def test_notebooks_that_were_run_but_never_saved(tmp_path, expected, lesson_models):
+    folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
+    lessons = range(6)  # as far as `my_engine`
+    written = [name for lesson in lessons for name in syllabus.parts(lesson)]
+    for name in written:
         fill(draft, name, ANSWERS[name][0], ".ipynb")
-    for lesson in SOURCES:
+    for lesson in lessons:
         path = file_of(draft, lesson, ".ipynb")
         text = run_notebook(
             path, folder, lambda source: source.replace(GPT2, lesson_models["gpt2"])
         )
         assert "stands in" not in text and "Warning" not in text, text
-    assert "43 of 43 parts are yours" in text
-    assert_is_hugging_face_with_preemption(folder, expected)
+    assert f"{len(written)} of {len(written)} parts are yours" in text
+    _, notes = assert_is_hugging_face_with_preemption(folder, expected)
+    assert "stands in" not in notes
     run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
     assert (
         run.stdout

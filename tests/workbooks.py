@@ -1,5 +1,6 @@
 """Making a workbook, and filling it in as a learner would."""
 
+import ast
 import json
 import textwrap
 
@@ -53,8 +54,8 @@ def fill_exercises(folder, suffix=".py"):
             edit(file_of(folder, lesson, suffix), check, f"{solution}\n{check}")
 
 
-def signed(name):
-    """The solution, made to note in a file each time that a process first calls it."""
+def signed(name, source):
+    """An answer, made to note in a file that a process has called it."""
     note = f"""
     import os
 
@@ -67,11 +68,12 @@ def signed(name):
             with open(os.environ["SIGNATURES"], "a") as file:
                 print("{name}", file=file)
     """
-    lines = PARTS[name].cell.source.split("\n")
-    stubbed = stub(PARTS[name].cell.source).split("\n")
-    first = next(i for i, line in enumerate(stubbed) if "raise NotImplementedError" in line)
-    lines.insert(first, stubbed[first].replace("raise NotImplementedError", f"sign_{name}()"))
-    return f"import sys{textwrap.dedent(note)}\n\n" + "\n".join(lines)
+    tree = ast.parse(source)
+    (part,) = (node for node in tree.body if getattr(node, "name", None) == name)
+    for function in part.body if isinstance(part, ast.ClassDef) else [part]:
+        if isinstance(function, ast.FunctionDef):
+            function.body.insert(0, ast.parse(f"sign_{name}()").body[0])
+    return f"import sys{textwrap.dedent(note)}\n\n{ast.unparse(tree)}"
 
 
 def report(path):

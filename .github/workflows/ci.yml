@@ -12,7 +12,7 @@ jobs:
   linux:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm  # Debian, for its Chromium, and root, for apt
-    timeout-minutes: 90
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
