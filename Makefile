@@ -10,7 +10,7 @@ CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 SLOW := slow or browser or router or namespaces
 # The other files import packages that a GPU machine need not have.
-GPU_TESTS := $(addprefix tests/test_,triton_kernels.py triton_engine.py gpu.py devices.py fallback.py)
+GPU_TESTS := tests/kernels/test_triton_kernels.py tests/runner/test_triton_engine.py tests/runner/test_gpu.py tests/runner/test_devices.py tests/models/test_fallback.py
 
 .PHONY: demo workbook lessons book notebooks test test-slow test-arm test-clients test-evals soak lint bench gpu-check
 
@@ -32,28 +32,28 @@ notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
 test: $(VENV)/.installed-dev
-	$(PYTEST_IN_PAIRS) -m 'not ($(SLOW) or soak or clients or evals)'
+	$(PYTEST_IN_PAIRS) -m 'not ($(SLOW) or exhaustive or soak or clients or evals)'
 
 # Whole lessons, benchmarks, builds for other machines, pages and the router. Needs Chromium.
 test-slow: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[router]'
-	$(PYTEST_IN_PAIRS) -m '$(SLOW)'
+	$(PYTEST_IN_PAIRS) -m '($(SLOW)) and not exhaustive'
 
 # The CPU kernels on an emulated Arm processor. Needs Debian's qemu-user and mmdebstrap.
 test-arm: $(VENV)/arm/.installed
 	PYTHONPATH=$(VENV)/arm/wheels:.:kernels NUMBA_CACHE_DIR=$(VENV)/arm/numba \
 		qemu-aarch64 -cpu $(ARM_CPU) -L $(VENV)/arm/root $(VENV)/arm/root/usr/bin/python3.11 \
-		-m pytest tests/test_cpu_kernels.py tests/test_cpu_formats.py -k 'not reference'
+		-m pytest tests/kernels/test_cpu_kernels.py tests/kernels/test_cpu_formats.py -k 'not reference'
 
 # LangChain, LiteLLM, pydantic-ai and the Agents SDK, on loopback. Downloads SmolLM2-1.7B (3.4 GB).
 test-clients: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[clients]'
-	$(BIN)/python -m pytest tests/test_clients.py tests/test_checkpoints.py::test_a_tekken_tokenizer
+	$(BIN)/python -m pytest tests/serve/test_clients.py tests/loading/test_checkpoints.py::test_a_tekken_tokenizer
 
 # GuideLLM and lm-evaluation-harness against a real server on loopback, on data that the test writes.
 test-evals: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[evals]'
-	$(BIN)/python -m pytest tests/test_evals.py --capture=no
+	$(BIN)/python -m pytest tests/serve/test_evals.py --capture=no
 
 # The long forms of the tests for leaks and hangs.
 soak: $(VENV)/.installed-dev
@@ -102,6 +102,6 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	@touch $@
 
 # PyPI's torch for Arm brings its CUDA libraries, so this takes 5 GB.
-$(VENV)/arm/.installed: $(VENV)/.installed tests/install_arm.sh
-	tests/install_arm.sh $(@D) $(PIP_INSTALL)
+$(VENV)/arm/.installed: $(VENV)/.installed tests/support/install_arm.sh
+	tests/support/install_arm.sh $(@D) $(PIP_INSTALL)
 	@touch $@

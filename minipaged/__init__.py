@@ -7,8 +7,6 @@ The names below are the public interface. Each is imported on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minipaged import compat
-
 if TYPE_CHECKING:
     from minipaged.api.async_llm import AsyncLLM
     from minipaged.api.llm import LLM
@@ -48,8 +46,6 @@ _MODULES = {
     "SamplingParams": "sampling.params",
     "StructuredOutputsParams": "sampling.structured",
 }
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from minipaged.checks import explain_failure
-from minipaged.models.adapter import Adapter
-from minipaged.models.checkpoint import Checkpoint
-from minipaged.models.conversion import model_class, to_transformers
-from minipaged.models.loading import Pretrained
-from minipaged.models.lora import AdapterTensors
-from minipaged.models.multimodal import keep_text_model, text_config
-from minipaged.models.source import ADAPTER_CONFIG
-from minipaged.models.weight_files import find_weight_files
+from minipaged.loading.checkpoint import Checkpoint
+from minipaged.loading.conversion import model_class, to_transformers
+from minipaged.loading.lora.adapter import Adapter
+from minipaged.loading.lora.merge import AdapterTensors
+from minipaged.loading.multimodal import keep_text_model, text_config
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import ADAPTER_CONFIG
+from minipaged.loading.weight_files import find_weight_files
 
 logger = logging.getLogger("minipaged")
 

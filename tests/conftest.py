@@ -8,7 +8,7 @@ import torch
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # now, before any test imports Transformers
-pytest.register_assert_rewrite("harness", "kernel_checks")
+pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
@@ -46,7 +46,7 @@ def backend(request):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A tiny Llama saved with a byte-level tokenizer and a chat template."""
-    from tiny import byte_tokenizer, tiny_model
+    from support.tiny import byte_tokenizer, tiny_model
 
     folder = tmp_path_factory.mktemp("tiny")
     tiny_model("llama", max_position_embeddings=2048).save_pretrained(folder)
@@ -57,7 +57,7 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def lesson_models(request, tmp_path_factory):
     """For each family, the `--model` of whole lessons. The notebooks' test has real weights."""
-    from lesson_runs import REAL_MODELS, save_small_version
+    from support.lesson_runs import REAL_MODELS, save_small_version
 
     if request.config.getoption("--real-models"):
         return REAL_MODELS

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from minipaged import learn
-from minipaged.learn import Decoder, Job, Layer, Run, pictures
+from minipaged.learn import Decoder, Job, Layer, Run
 
 
 def generate_without_cache(model: Decoder, jobs: list[Job]) -> Run:

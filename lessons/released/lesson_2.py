@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from minipaged import learn
-from minipaged.learn import Decoder, Job, Run, pictures
-
+from minipaged.learn import Decoder, Job, Run
 
 PAD = 0  # any token will do, as the mask hides it
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minipaged import learn
-from minipaged.learn import Decoder, Job, Layer, Run, pictures
+from minipaged.learn import Decoder, Job, Layer, Run
 
 attention = learn.lesson(1).attention
 

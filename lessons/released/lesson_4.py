@@ -1,12 +1,10 @@
 """What `learn.lesson(4)` gives to notebooks of the first release. Do not change it."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from minipaged import learn
-from minipaged.learn import Attention, Decoder, Job, Layer, Run, pictures
+from minipaged.learn import Attention, Decoder, Job, Layer, Run
 
 # Before Transformers is imported, since that imports Triton and fixes how it will run.
 TRITON = learn.triton_device()

@@ -3,7 +3,7 @@
 from collections import deque
 
 from minipaged import learn
-from minipaged.learn import Decoder, Job, Policy, Run, pictures
+from minipaged.learn import Decoder, Job, Policy, Run
 
 lesson_4, lesson_3 = learn.lesson(4), learn.lesson(3)
 Memory, PagedCache, Sequence = lesson_3.Memory, lesson_3.PagedCache, lesson_3.Sequence

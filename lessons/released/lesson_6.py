@@ -1,7 +1,7 @@
 """What `learn.lesson(6)` gives to notebooks of the first release. Do not change it."""
 
 from minipaged import learn
-from minipaged.learn import Decoder, Job, Run, pictures
+from minipaged.learn import Decoder, Job, Run
 
 lesson_3, lesson_4, lesson_5 = learn.lesson(3), learn.lesson(4), learn.lesson(5)
 Memory, PagedCache, Sequence = lesson_3.Memory, lesson_3.PagedCache, lesson_3.Sequence

@@ -3,7 +3,7 @@
 from collections import deque
 
 from minipaged import learn
-from minipaged.learn import Decoder, Job, Policy, Run, pictures
+from minipaged.learn import Decoder, Job, Policy, Run
 
 lesson_5 = learn.lesson(5)
 Memory, PagedCache, Sequence = lesson_5.Memory, lesson_5.PagedCache, lesson_5.Sequence

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from minipaged import LLM, SamplingParams, learn
-from minipaged.learn import Decoder, Job, Run, pictures
+from minipaged import LLM, SamplingParams
+from minipaged.learn import Decoder, Job, Run
 
 
 class Replica:

@@ -12,13 +12,13 @@ from minipaged.engine.engine import Engine
 from minipaged.engine.fork_guard import note_model_load
 from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Validator
+from minipaged.loading.generation_config import SAMPLING
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
+from minipaged.loading.startup_log import log_what_runs
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.swap import SwappingBlockManager
-from minipaged.models.generation_config import SAMPLING
-from minipaged.models.loading import Pretrained
 from minipaged.models.rope import context_limit
-from minipaged.models.source import Source
-from minipaged.models.startup_log import log_what_runs
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_device

@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 from minipaged.api.async_llm import AsyncLLM
-from minipaged.models.loading import Pretrained
+from minipaged.loading.pretrained import Pretrained
 from minipaged.sampling.params import SamplingParams
 from minipaged_kernels.machine import peak_memory
 

@@ -7,7 +7,7 @@ import torch
 
 from minipaged.bench.workloads import Job
 from minipaged.models.base import ModelShape
-from minipaged.models.support import count_parameters
+from minipaged.models.bridge.support import count_parameters
 from minipaged_kernels.cpu.ceilings import Ceilings, measure_ceilings
 
 

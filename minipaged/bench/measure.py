@@ -17,7 +17,7 @@ from minipaged.bench import outside
 from minipaged.bench.report import Result
 from minipaged.bench.systems import SYSTEMS, Setup
 from minipaged.bench.workloads import Job
-from minipaged.models.loading import Pretrained
+from minipaged.loading.pretrained import Pretrained
 from minipaged.runner.devices import FallbackWarning
 from minipaged.text.detokenizer import BROKEN, decode
 from minipaged.text.tokenizer import own_tokenizer

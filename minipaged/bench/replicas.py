@@ -11,7 +11,7 @@ from minipaged.bench.processes import replica, router
 from minipaged.bench.url import Server
 from minipaged.bench.workloads import WORKLOADS
 from minipaged.config import DEFAULT_MODEL
-from minipaged.models.loading import Pretrained
+from minipaged.loading.pretrained import Pretrained
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import transformers
 from minipaged.api.llm import LLM
 from minipaged.bench.workloads import Job
 from minipaged.config import EngineConfig
-from minipaged.models.loading import Pretrained
+from minipaged.loading.pretrained import Pretrained
 from minipaged.parity import load_reference
 from minipaged.runner.devices import choose_device, choose_dtype
 from minipaged.sampling.params import SamplingParams

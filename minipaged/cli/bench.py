@@ -109,7 +109,7 @@ def bench(
     from minipaged.bench.measure import compare
     from minipaged.bench.report import environment, throughput_table
     from minipaged.bench.systems import Setup
-    from minipaged.models.loading import Pretrained
+    from minipaged.loading.pretrained import Pretrained
 
     pretrained = Pretrained.open(
         model, config.revision, config.trust_remote_code, config.model_impl
@@ -179,7 +179,7 @@ def _load_server(
     server = Server(url, api_key or os.environ.get("MINIPAGED_API_KEY"), served_model_name)
     vocab_size = ANY_VOCABULARY
     if model:
-        from minipaged.models.layout import read_vocab_size
+        from minipaged.loading.layout import read_vocab_size
 
         vocab_size = read_vocab_size(model) or vocab_size
     if (warm_up := server.stream(Job(list(range(8)), 4))).status != 200:

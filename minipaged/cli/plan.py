@@ -34,8 +34,8 @@ def plan(
     import torch
 
     from minipaged.api.assembly import choose_max_model_len
-    from minipaged.models.loading import Pretrained
-    from minipaged.models.support import count_parameters
+    from minipaged.loading.pretrained import Pretrained
+    from minipaged.models.bridge.support import count_parameters
     from minipaged.runner.devices import choose_kv_dtype
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens

@@ -47,7 +47,7 @@ def with_default_speculation(model: str, options: dict[str, Any]) -> dict[str, A
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the engine warns
         if not uses_cpu_kernels(config, choose_device(config)):
             return options
-    from minipaged.models.loading import Pretrained
+    from minipaged.loading.pretrained import Pretrained
 
     description = Pretrained.open(
         model, config.revision, config.trust_remote_code, config.model_impl

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minipaged.learn import baselines, diagrams, pictures, simulator
     from minipaged.learn.course import Course
-    from minipaged.learn.decoder import Decoder, Job, Layer, load
-    from minipaged.learn.display import show, show_source
     from minipaged.learn.environment import import_triton, model_name, triton_device
     from minipaged.learn.exercises import check
-    from minipaged.learn.ladder import climb_ladder
-    from minipaged.learn.plug import Attention, BlockAllocator, Kernel, Policy, engine_with
+    from minipaged.learn.lab.decoder import Decoder, Job, Layer, load
+    from minipaged.learn.lab.display import show, show_source
+    from minipaged.learn.lab.ladder import climb_ladder
+    from minipaged.learn.lab.plug import Attention, BlockAllocator, Kernel, Policy, engine_with
+    from minipaged.learn.lab.run import Run, check_parity, run_engine
+    from minipaged.learn.lab.serving import local_server
     from minipaged.learn.released import lesson
-    from minipaged.learn.run import Run, check_parity, run_engine
     from minipaged.learn.running_lesson import start
-    from minipaged.learn.serving import local_server
     from minipaged_kernels.cpu.ceilings import measure_ceilings
 
 __all__ = [
@@ -55,16 +55,16 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "course": ["Course"],
-    "decoder": ["Decoder", "Job", "Layer", "load"],
-    "display": ["show", "show_source"],
+    "lab.decoder": ["Decoder", "Job", "Layer", "load"],
+    "lab.display": ["show", "show_source"],
     "environment": ["import_triton", "model_name", "triton_device"],
     "exercises": ["check"],
-    "ladder": ["climb_ladder"],
-    "plug": ["Attention", "BlockAllocator", "Kernel", "Policy", "engine_with"],
+    "lab.ladder": ["climb_ladder"],
+    "lab.plug": ["Attention", "BlockAllocator", "Kernel", "Policy", "engine_with"],
     "released": ["lesson"],
     "running_lesson": ["start"],
-    "run": ["Run", "check_parity", "run_engine"],
-    "serving": ["local_server"],
+    "lab.run": ["Run", "check_parity", "run_engine"],
+    "lab.serving": ["local_server"],
 }
 
 

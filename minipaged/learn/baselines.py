@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from minipaged.learn.decoder import Decoder, Job
-from minipaged.learn.run import Run
+from minipaged.learn.lab.decoder import Decoder, Job
+from minipaged.learn.lab.run import Run
 
 
 def one_at_a_time(model: Decoder, jobs: list[Job]) -> Run:

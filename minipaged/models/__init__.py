@@ -1,1 +1,1 @@
-"""Our own definitions of two architectures, a way to run the others, and their loading."""
+"""The architectures: our own definitions, and a bridge to Transformers' code for the others."""

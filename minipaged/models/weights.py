@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minipaged.models.checkpoint import Checkpoint, refuse_if_quantised
+from minipaged.loading.checkpoint import Checkpoint, refuse_if_quantised
 from minipaged_kernels import Array, Backend, Linear
 
 

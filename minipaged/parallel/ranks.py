@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from minipaged.config import EngineConfig
+from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import ModelShape
-from minipaged.models.loading import Pretrained
 from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
 from minipaged.parallel.shards import ShardedPretrained, Share

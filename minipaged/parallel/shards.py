@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import Model, ModelShape
-from minipaged.models.loading import Pretrained
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Backend, Linear
 

@@ -27,7 +27,7 @@ def main() -> None:
     import torch.distributed as dist
 
     from minipaged.config import EngineConfig
-    from minipaged.models.loading import Pretrained
+    from minipaged.loading.pretrained import Pretrained
     from minipaged.parallel.group import NO_TIMEOUT
     from minipaged.parallel.ranks import Launch, serve_as_worker
     from minipaged.runner.devices import choose_device

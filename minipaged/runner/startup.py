@@ -7,9 +7,9 @@ import torch
 
 from minipaged.checks import summarise
 from minipaged.config import EngineConfig
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
 from minipaged.models.base import ModelShape
-from minipaged.models.loading import Pretrained
-from minipaged.models.source import Source
 from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
 from minipaged.runner.graphs import (
     CPU_SIZES,

@@ -10,13 +10,13 @@ import torch
 
 from minipaged.checks import explain_failure
 from minipaged.config import EngineConfig, SpeculativeConfig
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
+from minipaged.loading.weight_files import find_weight_files
 from minipaged.memory.manager import BlockManager
 from minipaged.models.base import ModelShape
-from minipaged.models.loading import Pretrained
+from minipaged.models.bridge.support import count_parameters
 from minipaged.models.rope import context_limit
-from minipaged.models.source import Source
-from minipaged.models.support import count_parameters
-from minipaged.models.weight_files import find_weight_files
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype, choose_kv_dtype, uses_cpu_kernels
 from minipaged.runner.sizing import DraftBytes

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
-from minipaged.models.source import Source
+from minipaged.loading.source import Source
 
 
 def find_bare_model(source: Source) -> Path | None:

@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 from minipaged import checks
 from minipaged.checks import explain_failure
-from minipaged.models.loading import Pretrained
-from minipaged.models.source import Source
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
 
 VOCABULARY_FILES = (
     "tokenizer.json",

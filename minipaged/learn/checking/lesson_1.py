@@ -10,7 +10,7 @@ from torch import Tensor
 from minipaged.learn.checking.check import Check, Draw, Mistake
 from minipaged.learn.checking.judge import Case, Wrong
 from minipaged.learn.checking.tiny_model import generate_in, tiny_model
-from minipaged.learn.decoder import Layer
+from minipaged.learn.lab.decoder import Layer
 
 
 def _new_and_stored(draw: Draw) -> Case:

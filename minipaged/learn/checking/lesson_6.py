@@ -15,7 +15,7 @@ from minipaged.learn.checking.doubles import (
 from minipaged.learn.checking.judge import Case
 from minipaged.learn.checking.pools import draw_calls, run_calls
 from minipaged.learn.checking.tiny_model import generate_in, tiny_model
-from minipaged.learn.decoder import Job
+from minipaged.learn.lab.decoder import Job
 from minipaged.sequence import blocks_for
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from minipaged.learn.assembly import Assembly
 from minipaged.learn.checking.check import Draw
-from minipaged.learn.decoder import Job
+from minipaged.learn.lab.decoder import Job
 
 VOCABULARY, HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, HEAD_SIZE = 10, 12, 20, 2, 6, 2, 4
 # The first two begin alike. Together they overflow a pool of eight blocks of 3.

@@ -8,7 +8,7 @@ from minipaged.learn import style
 from minipaged.learn.style import ALERT, FREE, GREY, INK, PADDING, RESERVED, STORED, box
 
 if TYPE_CHECKING:
-    from minipaged.learn.ladder import Ladder
+    from minipaged.learn.lab.ladder import Ladder
 
 LINES = [("o", INK, "-"), ("s", GREY, "-"), ("^", INK, "--"), ("D", GREY, "--"), ("v", INK, ":")]
 MARKS = [("X", ALERT), ("*", "#0072B2"), ("P", "#009E73")]

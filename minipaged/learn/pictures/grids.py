@@ -8,7 +8,7 @@ from minipaged.text.detokenizer import token_labels
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 
 def padded_batch(run: "Run") -> Any:

@@ -7,7 +7,7 @@ from minipaged.learn.style import ALERT, INK, Look
 from minipaged.speculation.draft import common_length
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 ACCEPTED: Look = {"facecolor": "#a8dcc6", "edgecolor": INK}
 REJECTED: Look = {"facecolor": "white", "edgecolor": ALERT, "linestyle": "--"}

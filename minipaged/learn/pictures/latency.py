@@ -9,7 +9,7 @@ from minipaged.learn.style import ALERT, GREY, Look, colour
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 TOKEN: Look = {"marker": "|", "color": GREY, "ms": 11, "mew": 1.8, "ls": ""}
 GAP: Look = {"marker": "", "color": ALERT, "lw": 1.3}

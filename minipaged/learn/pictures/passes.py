@@ -8,7 +8,7 @@ from minipaged.learn.style import ALERT, INK, PADDING, Look, box, tint
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 ARRIVES: Look = {"marker": ">", "color": INK, "ms": 5, "ls": ""}
 WAITING: Look = {"marker": "", "color": INK, "ls": ":", "lw": 1}

@@ -9,7 +9,7 @@ from minipaged.learn.style import ALERT, FAINT, GREY, INK, Look, box, tint
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 SEATED, QUEUED, REFUSED = "running", "queued", "told 429, to try again"
 LOOKS: dict[str, Look] = {

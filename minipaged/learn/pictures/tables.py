@@ -8,7 +8,7 @@ from minipaged.text.detokenizer import token_labels
 from minipaged.trace.trace import Frame, Row, Trace
 
 if TYPE_CHECKING:
-    from minipaged.learn.run import Run
+    from minipaged.learn.lab.run import Run
 
 SMALL_POOL = 20  # of a larger pool, a still leaves free blocks out
 

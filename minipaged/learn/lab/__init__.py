@@ -1,0 +1,1 @@
+"""What the lessons' experiments use."""

@@ -1,0 +1,140 @@
+"""The one model that all lessons share, with its attention left open for them to fill in."""
+
+import copy
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
+from minipaged.models.base import Model, ModelShape
+from minipaged.models.rope import context_limit
+from minipaged.text.tokenizer import encode, load_tokenizer
+from minipaged_kernels import Batch, Linear
+from minipaged_kernels.reference import ReferenceBackend, rotate
+
+
+@dataclass
+class Job:
+    prompt: list[int]
+    max_new_tokens: int
+    arrival: int = 0  # the forward pass before which it arrives
+
+
+class Layer(NamedTuple):
+    number: int
+    scale: float  # of the scores, usually head_size ** -0.5
+    window: int = sys.maxsize  # how many keys a query may see
+
+
+# (layer, q [tokens, heads, head_size], k and v [tokens, kv_heads, head_size]) -> shaped like q
+Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+# weight [outputs, inputs] -> a function from x [tokens, inputs] to `x @ weight.T`
+MakeLinear = Callable[[Tensor], Callable[[Tensor], Tensor]]
+
+
+class Decoder:
+    """A float32 model on the CPU. `hf` is the Transformers model itself."""
+
+    def __init__(self, hf: Any, tokenizer: Any) -> None:
+        self.hf = hf.requires_grad_(False)
+        self.tokenizer = tokenizer
+        self._pretrained = Pretrained.open(hf, None, trust_remote_code=False, model_impl="native")
+        self.shape = ModelShape.from_config(hf.config)
+        self.context, _ = context_limit(hf.config)
+        self.end_tokens = self._pretrained.end_token_ids
+        self.kv_bytes_per_token = self.shape.kv_bytes_per_token(torch.float32)
+        is_renamed = "cache" in inspect.signature(hf.forward).parameters
+        self.cache_argument = "cache" if is_renamed else "past_key_values"
+        self.references: dict[tuple[int, ...], Any] = {}  # Hugging Face's answers, once asked for
+
+    def jobs(
+        self, texts: list[str], max_new_tokens: int | list[int], arrivals: Iterable[int] = ()
+    ) -> list[Job]:
+        limits = (
+            [max_new_tokens] * len(texts) if isinstance(max_new_tokens, int) else max_new_tokens
+        )
+        times = itertools.chain(arrivals, itertools.repeat(0))
+        pairs = zip(texts, limits, strict=True)
+        return [Job(encode(self.tokenizer, text), limit, next(times)) for text, limit in pairs]
+
+    def forward(
+        self, token_ids: list[int], positions: Tensor, attend: Attend, rows: list[int]
+    ) -> Tensor:
+        """Run the model with `attend` as each layer's attention. Logits [rows, vocabulary]."""
+        batch = Batch(torch.tensor(token_ids), positions, None, None, None, None)
+        hooks: list[Any] = [partial(self._call, attend, n) for n in range(self.shape.layers)]
+        return self._model.head(self._model.forward(batch, hooks)[rows])
+
+    def with_linear(self, make_linear: MakeLinear) -> "Decoder":
+        """A copy whose `forward` multiplies by every matrix with what `make_linear` makes of it."""
+        other = copy.copy(self)
+        other._model = self._pretrained.load(_OpenLinears(self.shape, make_linear))
+        return other
+
+    def _call(
+        self, attend: Attend, number: int, scale: float, window: int | None, *qkv: Tensor
+    ) -> Tensor:
+        return attend(Layer(number, scale, window or self.context), *qkv)
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._pretrained.load(_OpenAttention(self.shape))
+
+
+class _OpenAttention(ReferenceBackend):
+    """Stores nothing. Where the model would hand over a layer's cache, it hands over a hook."""
+
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.shape = shape
+
+    def write_cache(self, qkv: Tensor, cache: Any, batch: Batch, rotation: Any = None) -> Any:
+        sizes = [self.shape.heads, self.shape.kv_heads, self.shape.kv_heads]
+        q, k, v = qkv.view(len(qkv), -1, self.shape.head_size).split(sizes, dim=1)
+        return (q, k, v) if rotation is None else (rotate(q, rotation), rotate(k, rotation), v)
+
+    def attention(
+        self, queries: Any, cache: Any, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        return cache(scale, window, *queries).flatten(1)
+
+
+class _OpenLinears(_OpenAttention):
+    def __init__(self, shape: ModelShape, make_linear: MakeLinear) -> None:
+        super().__init__(shape)
+        self.make_linear = make_linear
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return _OpenLinear(self.make_linear(weight.contiguous()), weight, bias)
+
+
+@dataclass
+class _OpenLinear:
+    multiply: Callable[[Tensor], Tensor]
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = self.multiply(x)
+        return product.contiguous() if self.bias is None else product + self.bias
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.weight[ids]
+
+
+def load(name: str) -> Decoder:
+    import transformers
+
+    from minipaged.parity import load_reference
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return Decoder(load_reference(name), load_tokenizer(Source(name, None, False)))

@@ -1,0 +1,123 @@
+"""A checkpoint's tensors, read one at a time so that loading never holds the model twice."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from minipaged.checks import explain_failure
+from minipaged.loading.weight_files import WeightFiles
+
+Reader = Callable[[], Tensor]
+
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to a name.
+WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_forward_module|_\w+_wrapped_module)\.")
+BODY = re.compile(r"^((model|transformer)\.)+")  # which only some files have
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Checkpoint:
+    """Tensors by their short names, such as "layers.0.mlp.up_proj.weight"."""
+
+    def __init__(self, readers: dict[str, Reader]) -> None:
+        self.readers: dict[str, Reader] = {}
+        self.full_names: dict[str, str] = {}  # as Transformers saves them
+        self.outside_index: list[str] = []  # in a shard, but not where the index says
+        self.left_over: str | None = None  # a file from another save, which is not read
+        prefix = _wrapper_prefix([WRAPPER.sub("", name) for name in readers])
+        self.is_wrapped = False  # then Transformers could not read the files as they are
+        for name, reader in readers.items():  # "module.net.model.norm.weight"
+            plain = WRAPPER.sub("", name)  # "net.model.norm.weight", with the prefix "net."
+            short = short_name(plain.removeprefix(prefix))  # "norm.weight"
+            body = plain.removesuffix(short).removesuffix(".").rpartition(".")[2]  # "model"
+            is_in_body = body in ("model", "transformer") and "lm_head" not in short
+            full = f"{body}.{short}" if is_in_body else short  # "model.norm.weight"
+            if short in self.readers:
+                raise ValueError(f"The checkpoint has {short!r} twice, under different prefixes.")
+            self.readers[short], self.full_names[short] = reader, full
+            self.is_wrapped |= name != full
+
+    @classmethod
+    def from_model(cls, model: Any) -> "Checkpoint":
+        tensors = model.state_dict()
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise ValueError("Some of the model's weights are offloaded. Pass its name or folder.")
+        return cls({name: tensor.detach for name, tensor in tensors.items()})
+
+    @classmethod
+    def from_files(cls, files: WeightFiles) -> "Checkpoint":
+        readers, outside_index = {}, []
+        for path in files.paths:
+            for name, reader in open_tensors(path).items():
+                if files.shard_of is None or files.shard_of.get(name) == path:
+                    readers[name] = reader
+                else:
+                    outside_index.append(f"{name} in {path.name}")
+        checkpoint = cls(readers)
+        checkpoint.outside_index, checkpoint.left_over = outside_index, files.left_over
+        return checkpoint
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        """The names that have not been taken."""
+        return iter(list(self.readers))
+
+    def take(self, name: str) -> Tensor:
+        """Each tensor can be taken once. It may be a view of a file or a model: copy it."""
+        if name not in self.readers:
+            refuse_missing(name)
+        tensor = self.readers.pop(name)()
+        if name.endswith(".weight"):  # a saved mask or counter may rightly be integers
+            refuse_if_quantised(name, tensor)
+        return tensor
+
+
+def refuse_if_quantised(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")
+
+
+def refuse_missing(name: str) -> NoReturn:
+    raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
+
+
+def short_name(name: str) -> str:
+    return BODY.sub("", WRAPPER.sub("", name))
+
+
+def open_tensors(path: Path) -> dict[str, Reader]:
+    with explain_failure(f"Cannot read {path}"):
+        with path.open("rb") as start:
+            if start.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ValueError("it is only a Git LFS pointer. Run `git lfs pull`.")
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118
+        # A pickle is read whole, and freed tensor by tensor.
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        readers = {name: each.detach for name, each in tensors.items() if isinstance(each, Tensor)}
+        if tensors and not readers:
+            raise ValueError(f"it holds {list(tensors)[:5]}. Save the model's state_dict alone.")
+        return dict(readers)
+
+
+def _read(path: Path, name: str) -> Tensor:
+    # Opened anew each time: pages of a mapped file count as our memory until it is closed.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _wrapper_prefix(names: list[str]) -> str:
+    """A model has several parts, so what all names begin with belongs to something around it."""
+    levels = map(set, zip(*(name.split(".")[:-2] for name in names), strict=False))
+    # OPT is the exception: its body has one part, the decoder.
+    shared = takewhile(lambda parts: len(parts) == 1 and parts != {"decoder"}, levels)
+    return "".join(f"{part}." for (part,) in shared)

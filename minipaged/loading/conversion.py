@@ -1,0 +1,41 @@
+"""A Transformers model from a `Checkpoint`, for the families that have no definition here."""
+
+import copy
+from typing import Any
+
+import torch
+
+from minipaged.checks import explain_failure
+from minipaged.loading.checkpoint import Checkpoint, refuse_missing
+
+
+def model_class(config: Any) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as TEXT
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as MULTIMODAL
+
+    return (TEXT if type(config) in TEXT else MULTIMODAL)[type(config)]
+
+
+def to_transformers(
+    checkpoint: Checkpoint, config: Any, dtype: torch.dtype | None = None
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the tensors that it had no use for. Takes every tensor."""
+    tensors = {checkpoint.full_names.get(name, name): checkpoint.take(name) for name in checkpoint}
+    if dtype is None:  # as stored, which need not be what the config says
+        stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+        dtype = stored.pop() if len(stored) == 1 else torch.float32
+    with explain_failure("Transformers cannot load the checkpoint"):
+        model, report = model_class(config).from_pretrained(
+            None,
+            config=copy.deepcopy(config),
+            state_dict=tensors,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,  # so that we can name them
+            output_loading_info=True,
+        )
+    # Transformers would go on with random numbers.
+    for name in sorted(report["missing_keys"]):
+        refuse_missing(name)
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(f"Tensor {name!r} is {tuple(found)}; the config says {tuple(wanted)}.")
+    return model, sorted(report["unexpected_keys"])

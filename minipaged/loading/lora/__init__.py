@@ -1,0 +1,1 @@
+"""One LoRA adapter, merged into the weights as they load."""

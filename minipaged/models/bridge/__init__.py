@@ -1,0 +1,1 @@
+"""Running a decoder that has no definition here on Transformers' own code."""

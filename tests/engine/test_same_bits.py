@@ -1,0 +1,56 @@
+"""On the CPU path a request's logits do not depend, by one bit, on how it was scheduled."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from minipaged.config import DEFAULT_MODEL
+from support.harness import CHEAPER_FORMATS, greedy_with_logits, harsh_llm
+from support.tiny import FAMILIES, random_ids, tiny_model
+
+CASES = [
+    *((family, {}) for family in FAMILIES),
+    *((family, formats) for family in ("gpt2", "qwen2") for formats in CHEAPER_FORMATS),
+    pytest.param("real", {}, marks=pytest.mark.hub),
+    pytest.param("real", {"quantization": "int8"}, marks=pytest.mark.hub),
+]
+
+
+@pytest.mark.parametrize(("family", "formats"), CASES, ids=str)
+def test_logits_are_bit_identical(family, formats):
+    start = partial(harsh_llm, DEFAULT_MODEL if family == "real" else tiny_model(family), **formats)
+    prompt = random_ids(45)
+    others = [random_ids(length, seed=length) for length in (1, 30, 7, 70, 2, 19, 4, 11)]
+
+    def run(llm, before=()):
+        return greedy_with_logits(llm, [*before, prompt], 24, ignore_eos=True)[-1]
+
+    llm = start()
+    _, alone = run(llm)
+
+    result, after_a_hit = run(llm)
+    assert result.num_cached_tokens == 32
+    assert torch.equal(after_a_hit, alone)
+
+    llm.reset_prefix_cache()
+    _, in_a_batch = run(llm, others)
+    assert max(map(len, llm.steps)) == 9
+    assert torch.equal(in_a_batch, alone)
+
+    assert llm.engine.runner.replays  # the runs above were partly replays; the next is not
+    llm = start(max_num_batched_tokens=7, block_size=3, enforce_eager=True)
+    assert not llm.engine.runner.replays
+    _, chunked = run(llm)
+    assert llm.steps[:2] == [[(0, 7)], [(7, 14)]]
+    assert torch.equal(chunked, alone)
+
+    llm = start(num_blocks=6, enable_prefix_caching=False)
+    _, preempted = run(llm, [others[1]])  # the younger of the two is the one preempted
+    assert llm.engine.stats().preemptions == 1
+    assert torch.equal(preempted, alone)
+
+    llm = start(num_blocks=6, enable_prefix_caching=False, preemption_mode="swap")
+    _, swapped = run(llm, [others[1]])
+    assert llm.engine.stats().swaps == 1
+    assert torch.equal(swapped, alone)

@@ -1,0 +1,172 @@
+"""The CPU kernels as other machines build and run them. Most tests need a fresh process."""
+
+import errno
+import os
+import re
+import shutil
+
+import numba
+import numpy as np
+import pytest
+from numba.core.caching import IndexDataCacheFile
+
+from minipaged_kernels.cpu import jit
+from minipaged_kernels.cpu.target import FEATURES, IS_ARM, WIDTH
+from support.harness import ROOT, harsh_llm, run_python
+
+OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
+
+FIRST_CALL = """
+import numba, torch
+from minipaged_kernels.cpu import CpuBackend
+CpuBackend().linear(torch.ones(3, 3))(torch.ones(1, 3).numpy())
+print(numba.get_num_threads(), torch.get_num_threads())
+"""
+
+ASSEMBLY = """
+import numba, numpy as np, sys
+from minipaged_kernels.cpu import formats
+from minipaged_kernels.cpu.matmul import matmul
+panels, x = np.empty((1, 1, 1), getattr(formats, sys.argv[1])), np.empty((1, 1), np.float32)
+signature = tuple(map(numba.typeof, (panels, x[0], x, x, 1)))
+matmul.serial.compile(signature)  # never run, since this processor may lack the instruction
+print(matmul.serial.inspect_asm(signature))
+"""
+
+IMITATE_VNNI = """
+from minipaged_kernels.cpu import int8, products, self_check
+
+def unsigned_by_signed(b, x, w, sums):
+    for shift in (24, 16, 8, 0):
+        x_byte, w_byte = (b.shl(each, each.type(shift)) for each in (x, w))
+        sums = b.add(sums, b.mul(b.ashr(x_byte, x.type(24)), b.lshr(w_byte, w.type(24))))
+    return sums
+
+products.INT8 = products.Product("an imitation", unsigned_by_signed, weight_offset=128)
+self_check.check_layer(int8.Int8Linear)
+"""
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", OTHER_WIDTHS)
+def test_other_vector_widths_under_the_workqueue_layer(width):
+    files = [f"tests/kernels/test_cpu_{name}.py" for name in ("kernels", "formats")]
+    files.append("tests/engine/test_same_bits.py")
+    run = run_python(
+        *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference"],
+        *files,
+        MINIPAGED_VECTOR_WIDTH=str(width),
+        NUMBA_THREADING_LAYER="workqueue",
+    )
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_ARM, reason="compiles for x86-64")
+@pytest.mark.parametrize(
+    ("features", "format_name", "instruction"),
+    [
+        (AVX512 + ",+avx512bf16", "BFLOAT16_PAIRS", r"vdpbf16ps.*zmm"),
+        (AVX512 + ",+avx512vnni", "INT8", r"vpdpbusd.*zmm"),
+        (AVX2 + ",+avxvnni", "INT8", r"\{vex\}\s+vpdpbusd.*ymm"),
+        (AVX2, "INT8", r"vpmaddubsw.*ymm"),
+    ],
+)
+def test_each_processor_gets_its_instruction(features, format_name, instruction, tmp_path):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    run = run_python("-c", ASSEMBLY, format_name, NUMBA_CACHE_DIR=str(tmp_path), **target)
+    assert run.returncode == 0, run.stderr
+    assert re.search(instruction, run.stdout)
+
+
+@pytest.mark.slow
+def test_vnnis_unsigned_weights_through_an_imitation(tmp_path):
+    run = run_python("-c", IMITATE_VNNI, NUMBA_CACHE_DIR=str(tmp_path))
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512f" not in FEATURES, reason="this is the usual build here, or cannot run")
+def test_the_formats_with_avx2_alone():
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "int8 or integers"]
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}
+    run = run_python(*arguments, "tests/kernels/test_cpu_formats.py", **target)
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+def test_a_warm_start_compiles_nothing(tiny_folder):
+    harsh_llm(tiny_folder)  # warms the cache, if nothing has yet
+    script = f"""
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    from minipaged import LLM, SamplingParams
+    llm = LLM({str(tiny_folder)!r}, device="cpu")
+    llm.generate(["a", "a longer prompt"] * 9, SamplingParams(top_k=5, top_p=0.9))
+print(len(recorder.buffer))
+"""
+    run = run_python("-c", script)
+    assert run.stdout.split() == ["0"], run.stderr
+    assert "Compiling" not in run.stderr
+
+
+@pytest.mark.slow
+def test_editing_a_helper_recompiles_with_a_notice(tmp_path):
+    package = tmp_path / "minipaged_kernels"
+    shutil.copytree(
+        ROOT / "kernels" / package.name, package, ignore=shutil.ignore_patterns("*.nb?")
+    )
+
+    def compiles():
+        run = run_python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path))
+        assert run.returncode == 0, run.stderr
+        return "Compiling the CPU kernels" in run.stderr
+
+    assert [compiles(), compiles()] == [True, False]
+    with (package / "cpu" / "tile.py").open("a") as file:
+        file.write("# edited\n")
+    assert compiles()
+
+
+def test_kernels_run_with_no_folder_to_cache_in():
+    run = run_python("-c", FIRST_CALL, NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator")
+    assert run.returncode == 0, run.stderr
+    assert "set NUMBA_CACHE_DIR" in run.stderr
+
+
+def test_omp_num_threads_holds_for_numba_and_torch():
+    assert run_python("-c", FIRST_CALL, OMP_NUM_THREADS="1").stdout.split() == ["1", "1"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+def test_the_affinity_mask_limits_the_threads():
+    pin = "import os, torch; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
+    assert run_python("-c", pin + FIRST_CALL).stdout.split() == ["1", "1"]
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_compiled_again(tmp_path, monkeypatch, suffix, kept, is_writable):
+    def compiles():
+        numbers, jitted = np.ones(1), jit._jit(double, parallel=False)
+        jitted(numbers)
+        assert numbers == [2]
+        return not jitted.stats.cache_hits
+
+    def disk_is_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [compiles(), compiles()] == [True, False]
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    if not is_writable:
+        monkeypatch.setattr(IndexDataCacheFile, "_open_for_write", disk_is_full)
+    assert [compiles(), compiles()] == [True, not is_writable]
+
+
+def double(numbers):
+    numbers[0] *= 2

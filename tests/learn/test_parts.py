@@ -1,0 +1,137 @@
+"""Each part's check: it takes any right answer, refuses wrong ones, and says what is wrong."""
+
+import doctest
+import re
+
+import pytest
+import torch
+
+from minipaged.learn import syllabus
+from minipaged.learn.assembly import Assembly
+from minipaged.learn.checking import tiny_model
+from minipaged.learn.checking.parts import as_attempt, check_of, judge_part, with_mistake
+from minipaged.learn.lesson_files import SOURCES
+from support.answers import ANSWERS
+from support.mutation import mutants
+
+PARTS = syllabus.all_parts()
+IN_THE_INTERPRETER = [
+    pytest.mark.triton,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="checks run in Triton's interpreter"),
+]
+each_part = pytest.mark.parametrize(
+    "part",
+    [pytest.param(p, id=n, marks=IN_THE_INTERPRETER * p.needs_triton) for n, p in PARTS.items()],
+)
+
+# Mutants that are right too, by a piece of their changed line.
+EQUIVALENT = {
+    "rms_norm": ["dim=1"],  # the last of two axes
+    "grouped_query_attention": ["dim=1"],
+    "triton_walk": [", -1)"],  # the only axis, or the last
+    "CountingPool": ["<= 0"],  # a count is never negative
+    "copy_on_write": ["<= 0", "<= 1"],
+    "mlp_on_rank": ["(len(up) + 1) //", "rank <= 0"],
+    "divergence": ["dim=1"],
+    "probabilities": ["dim=-1", "before > top_p"],  # they differ only in a tie, which is not tried
+    "draw_token": ["dim=-1"],
+    "safe_text": ["len(text) + 1"],  # the empty ending holds nothing back
+    "look_up_draft": ["longest, -1, -1"],  # for n = 0, an empty slice is compared with the text
+}
+
+
+@each_part
+def test_a_right_answer_passes_in_either_style(part):
+    for source in (part.cell.source, ANSWERS[part.name][0]):
+        assert judge_part(as_attempt(part, source)) == ("passed", "")
+
+
+@each_part
+def test_a_plausible_wrong_answer_gets_its_hint(part):
+    right, edits = ANSWERS[part.name]
+    assert len(edits) >= 3
+    for old, new, words in edits:
+        assert old in right
+        verdict = judge_part(as_attempt(part, right.replace(old, new)))
+        assert verdict.status == "failed" and words in verdict.hint, (new, verdict.hint)
+        assert "The smallest input" in verdict.hint and "minipaged" not in verdict.hint
+
+
+@pytest.mark.slow
+@each_part
+def test_each_known_mistake_is_told_from_the_others(part):
+    for mistake in check_of(part).mistakes:
+        assert judge_part(with_mistake(part, mistake)).hint.startswith(mistake.hint)
+
+
+@pytest.mark.slow
+@each_part
+def test_no_wrong_mutant_survives(part):
+    changes, equivalent = mutants(part.cell.source), EQUIVALENT.get(part.name, [])
+    survivors = [
+        change
+        for change, source in changes.items()
+        if judge_part(as_attempt(part, source), diagnose=False).status == "passed"
+    ]
+    assert len(changes) > len(survivors)
+    assert [each for each in survivors if not any(text in each for text in equivalent)] == []
+    assert all(any(text in each for each in survivors) for text in equivalent)
+
+
+@each_part
+def test_calling_the_reference_is_not_a_pass(part):
+    course = "__import__('importlib').import_module('minipaged.learn').Course()"
+    theirs = f"{course}.lesson({part.lesson}, {part.needs_triton}).{part.name}"
+    for source in (f"{part.name} = {theirs}", f"{part.name} = lambda *a: {theirs}(*a)"):
+        verdict = judge_part(as_attempt(part, source))
+        assert verdict.status == "failed" and "Write it yourself" in verdict.hint
+
+
+@each_part
+def test_the_example_in_its_docstring_is_right(part):
+    assembly = Assembly()
+    names = vars(assembly.lesson(part.lesson, part.needs_triton))
+    (docstring, *_) = re.findall(r'"""(.*?)"""', part.cell.source, re.DOTALL)
+    scope = {**names, "model": tiny_model.tiny_model(assembly)}
+    example = doctest.DocTestParser().get_doctest(docstring, scope, part.name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert failed == 0 and (attempted or part.name in ("decode", "triton_walk"))
+
+
+def test_the_tiny_model_is_a_fair_test_of_the_parts():
+    assembly, gaps = Assembly(), []
+    model = tiny_model.tiny_model(assembly)
+    forward = model.forward
+
+    def spy(*arguments, **options):
+        logits = forward(*arguments, **options)
+        gaps.append(-float(torch.diff(logits.topk(2).values).max()))
+        return logits
+
+    model.forward = spy
+    expected = assembly.lesson(1).generate(model, tiny_model.JOBS).outputs
+    assert min(gaps) > 1e-3  # or rounding could fail a right answer
+    assert all(len(set(answer)) > 2 for answer in expected)
+    run = assembly.lesson(5).generate(model, tiny_model.JOBS, 4, num_blocks=8, block_size=3)
+    assert run.outputs == expected and any(step.details["preempted"] for step in run.steps)
+
+
+def test_a_part_that_fails_only_inside_a_model():
+    source = PARTS["grow"].cell.source.replace("return True", "return sequence.name == 'A'")
+    verdict = judge_part(as_attempt(PARTS["grow"], source))
+    assert verdict.hint.startswith("It is right alone, but not inside a tiny model. It raised")
+
+
+def test_the_failing_input_is_small_and_what_was_printed_is_shown():
+    source = (
+        "def slots_of(table, positions, size):\n    print('table', table)\n    return positions"
+    )
+    lines = judge_part(as_attempt(PARTS["slots_of"], source)).hint.splitlines()
+    (table,) = (line.split(" = ")[1] for line in lines if "block_table = " in line)
+    assert table.count(",") <= 1 and lines[-1] == f"    table {table}"
+
+
+def test_no_two_lessons_define_the_same_engine_name():
+    cells = [cell for lesson in SOURCES for cell in syllabus.tagged(lesson, "engine", "part")]
+    names = [name for cell in cells for name in syllabus.defined_in(cell)]
+    assert len(names) == len(set(names))

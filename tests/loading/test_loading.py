@@ -1,0 +1,202 @@
+"""Checkpoints as they come: sharded, pickled, incomplete, damaged, unsupported, unreachable."""
+
+import http.server
+import json
+import shutil
+import socket
+import threading
+
+import pytest
+import torch
+
+from minipaged import LLM
+from minipaged.config import DEFAULT_MODEL
+from minipaged.loading import pretrained as loading
+from minipaged.parity import load_reference
+from support.checkpoints import assert_loads_as, edit_config, edit_weights
+from support.harness import assert_matches_hf, generate, greedy, harsh_llm, run_python
+from support.tiny import random_ids, tiny_model
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("form", ["sharded", "bin", "legacy bin", "no prefix"])
+def test_forms_of_checkpoint(family, form, tmp_path):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path, max_shard_size="100KB" if form == "sharded" else "1GB")
+    if form == "sharded":
+        assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    else:
+        (tmp_path / "model.safetensors").unlink()
+        tensors = model.state_dict()
+        if form == "no prefix":
+            tensors = {k.removeprefix(f"{model.base_model_prefix}."): v for k, v in tensors.items()}
+        zipped = form != "legacy bin"
+        torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_loads_as(tmp_path, model)
+
+
+def test_a_stored_head_that_differs_wins_over_tying(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    assert_loads_as(folder, load_reference(folder))
+
+
+def test_a_config_from_before_transformers_5(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    old = {"rope_theta": 777.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (folder / "config.json").write_text(json.dumps(config | old))
+    (folder / "generation_config.json").unlink()
+    assert_loads_as(folder, load_reference(folder))
+
+
+def test_a_model_object_is_neither_changed_nor_kept(backend):
+    model = tiny_model("gpt2")
+    llm = harsh_llm(model, attention_backend=backend)
+    assert all(map(torch.equal, model.parameters(), tiny_model("gpt2").parameters()))
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert_matches_hf(llm, tiny_model("gpt2"), [random_ids(9)], 8)
+
+
+def test_a_loaded_model_finds_its_tokenizer(tiny_folder):
+    by_object = LLM(load_reference(tiny_folder), device="cpu")
+    assert generate(by_object, "hi", greedy(9)) == generate(harsh_llm(tiny_folder), "hi", greedy(9))
+    with pytest.raises(ValueError, match="pass tokenizer"):
+        LLM(tiny_model("llama"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported: it has state-space"),
+        ({"model_type": "unheard_of"}, "model_type 'unheard_of', unknown"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "rope_type"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
+        ({"model_type": "gpt2", "num_attention_heads": 10, "num_key_value_heads": 10}, "n_embd"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"intermediate_size": 101}, r"gate_proj.weight' is \(100, 72\); the config says \(101"),
+        ({"attention_bias": True}, "no tensor 'layers.0.self_attn.q_proj.bias'"),
+        ({"hidden_size": "wide"}, "Cannot read the config .*hidden_size"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_computed_is_refused_by_name(folder, changes, problem):
+    edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=problem):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("dynamic", 2048), ("longrope", 64)])
+def test_rope_that_changes_with_length_caps_the_context(folder, kind, limit):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 32.0}
+    factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+    long = factors | {"original_max_position_embeddings": 64} if kind == "longrope" else {}
+    edit_config(folder, rope_parameters=rope | long)
+    assert LLM(folder).engine.validator.max_model_len == limit
+    with pytest.raises(ValueError, match=f"at most {limit}: .*'{kind}' RoPE"):
+        LLM(folder, max_model_len=limit + 1)
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_missing_tensor_is_an_error(folder, name):
+    edit_weights(folder, lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"no tensor '{name.removeprefix('model.')}'"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "when_missing"),
+    [
+        ("config.json", "has no config.json"),
+        ("model.safetensors", "neither model.safetensors nor"),
+        ("tokenizer.json", "tokenizer"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_named(folder, name, when_missing):
+    path = folder / name
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(ValueError, match=f"Cannot (read|load) .*{path.stem}"):
+        LLM(folder)
+    path.unlink()
+    with pytest.raises(ValueError, match=when_missing):
+        LLM(folder)
+
+
+def test_weights_too_large_for_memory(folder, monkeypatch):
+    size = (folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr(loading, "available_memory", lambda: 0.7 * size)
+    with pytest.raises(ValueError, match="Choose a smaller model"):
+        harsh_llm(folder)
+    tiny_model("llama").bfloat16().save_pretrained(folder)
+    harsh_llm(folder)  # the CPU path keeps 16 bits as they are; these two widen them
+    for load in (
+        lambda: harsh_llm(folder, attention_backend="reference"),
+        lambda: load_reference(folder),
+    ):
+        with pytest.raises(ValueError, match="Choose a smaller model"):
+            load()
+
+
+def hub_error(endpoint, cache):
+    """What the command says when the hub is at `endpoint` and the cache is empty."""
+    command = ["-m", "minipaged", "generate", "hi", "--model", "nobody/nothing"]
+    run = run_python(*command, HF_ENDPOINT=endpoint, HF_HOME=str(cache), HF_HUB_OFFLINE="0")
+    assert run.returncode == 2
+    (message,) = run.stderr.splitlines()
+    return message
+
+
+def test_an_unknown_model_name(tmp_path):
+    class NoSuchModel(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        message = hub_error(f"http://127.0.0.1:{server.server_port}", tmp_path)
+        server.shutdown()
+    assert "'nobody/nothing'" in message and "Check the spelling" in message
+    with pytest.raises(ValueError, match="neither a folder nor"):
+        LLM(tmp_path / "no" / "such" / "folder")
+
+
+@pytest.fixture
+def dead_endpoint():
+    with socket.socket() as ours:  # bound but not listening, so connections are refused
+        ours.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{ours.getsockname()[1]}"
+
+
+def test_no_network(dead_endpoint, tmp_path):
+    assert "cannot be reached" in hub_error(dead_endpoint, tmp_path)
+
+
+@pytest.mark.hub
+def test_what_we_downloaded_ourselves_is_found_offline(dead_endpoint, tmp_path):
+    script = "from minipaged.loading.source import Source; import sys"
+    script += "; print(Source(sys.argv[1], None, False).file('generation_config.json'))"
+    online = run_python("-c", script, DEFAULT_MODEL, HF_HUB_CACHE=str(tmp_path))
+    assert online.stdout.startswith(str(tmp_path)), online.stderr
+    environment = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": dead_endpoint}
+    assert run_python("-c", script, DEFAULT_MODEL, **environment).stdout == online.stdout
+
+
+@pytest.mark.hub
+def test_a_cached_model_loads_with_no_network(dead_endpoint):
+    expected = generate(harsh_llm(DEFAULT_MODEL), "Paging is", greedy(4)).text
+    command = ["-m", "minipaged", "generate", "Paging is", "--max-tokens", "4", "--device", "cpu"]
+    run = run_python(*command, HF_ENDPOINT=dead_endpoint)
+    assert run.stdout == f"Paging is{expected}\n", run.stderr
+    assert "Retrying" not in run.stderr

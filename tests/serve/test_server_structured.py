@@ -1,0 +1,342 @@
+"""Schemas, tools, reasoning and /v1/responses, through the official client and its own types."""
+
+import json
+import threading
+from contextlib import contextmanager
+from typing import Literal
+
+import pydantic
+import pytest
+
+from minipaged.sampling import grammar
+from minipaged.text.tool_formats import FORMATS
+from support.replies import END, TEMPLATES, Script, function, plain, tools
+from support.servers import gated_server, server_process
+from support.speculating import with_free_rows
+from support.tiny import byte_tokenizer, tiny_model
+
+openai = pytest.importorskip("openai")
+from openai.types.chat import ChatCompletion, ChatCompletionChunk  # noqa: E402
+from openai.types.responses import Response, ResponseStreamEvent  # noqa: E402
+
+QUESTION = [{"role": "user", "content": "Hi"}]
+CALLS = [("weather", {"city": "君🦊"}), ("roll", {"sides": 6})]
+WRITTEN = FORMATS["hermes"].write(CALLS)
+EVERYTHING = f"<think>Hm.</think>\n\nOne moment. {WRITTEN} Done."
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in tools()]
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+
+
+class Pet(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=6)
+    kind: Literal["cat", "dog"]
+    age: int | None = pydantic.Field(ge=0, le=30)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("tools"), byte_tokenizer()
+    tiny_model("llama", eos_token_id=END, max_position_embeddings=2048).save_pretrained(folder)
+    tokenizer.chat_template = TEMPLATES["hermes"]
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with server_process(folder, "--num-blocks", 1024) as server:
+        yield server
+        assert "Traceback" not in server.log.read_text()
+
+
+@contextmanager
+def scripted_server(folder, **options):
+    """Its model says whatever was last given to `say`. `prompt` is the last prompt."""
+    with gated_server(folder, **options) as server:
+        script, engine = Script(), server.llm.shared.engine
+
+        def note_prompt(event):
+            server.prompt = engine.branches[event.chunks[0].sequence].request.prompt
+
+        server.say = script.say
+        server.llm.validator.default_params.logits_processors = [script]
+        engine.listeners.append(note_prompt)
+        server.gate.set()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def scripted(folder):
+    with scripted_server(folder) as server:
+        yield server
+
+
+def whole(server, path, kind, **fields):
+    reply = server.call(path, fields)
+    assert reply.status == 200, reply.text
+    return kind.model_validate_json(reply.text, strict=True)
+
+
+def data_lines(server, path, **fields):
+    lines = server.call(path, fields | {"stream": True}).text.split("\n")
+    return [line[6:] for line in lines if line.startswith("data: {")]
+
+
+def chat_both_ways(server, text, **fields):
+    """(reasoning, content, calls, finish reason), which streaming must not change."""
+    path, fields = "/v1/chat/completions", {"messages": QUESTION} | fields
+    server.say(text)
+    (choice,) = whole(server, path, ChatCompletion, **fields).choices
+    message = choice.message
+    reasoning = getattr(message, "reasoning", "")
+    result = reasoning, message.content or "", plain(message.tool_calls), choice.finish_reason
+
+    server.say(text)
+    lines = data_lines(server, path, **fields)
+    chunks = [ChatCompletionChunk.model_validate_json(line, strict=True) for line in lines]
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    calls = [call for delta in deltas for call in delta.tool_calls or ()]
+    assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
+    assert result == (
+        "".join(getattr(delta, "reasoning", "") for delta in deltas),
+        "".join(delta.content or "" for delta in deltas),
+        plain(calls),
+        chunks[-1].choices[0].finish_reason,
+    )
+    return result
+
+
+def without_ids(response):
+    ids = {"id", "call_id"}
+    return response.status, [item.model_dump(exclude=ids) for item in response.output]
+
+
+def respond_both_ways(server, text, **fields):
+    """The response, and the events of the same one streamed."""
+    path, fields = "/v1/responses", {"input": "Hi"} | fields
+    server.say(text)
+    response = whole(server, path, Response, **fields)
+    server.say(text)
+    events = [EVENT.validate_json(line, strict=True) for line in data_lines(server, path, **fields)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert without_ids(events[-1].response) == without_ids(response)
+    return response, events
+
+
+def test_parse_gives_objects_from_a_random_model(server):
+    client, options = server.client(), {"model": "tiny", "temperature": 20}
+    reply = client.chat.completions.parse(
+        messages=QUESTION, response_format=Pet, n=8, seed=0, **options
+    )
+    pets = [choice.message.parsed for choice in reply.choices]
+    assert {pet.kind for pet in pets} == {"cat", "dog"}
+    with client.chat.completions.stream(
+        messages=QUESTION, response_format=Pet, seed=0, **options
+    ) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == pets[0]
+    options["extra_body"] = {"seed": 0}
+    assert client.responses.parse(input="Hi", text_format=Pet, **options).output_parsed == pets[0]
+    with client.responses.stream(input="Hi", text_format=Pet, **options) as stream:
+        text = "".join(e.delta for e in stream if e.type == "response.output_text.delta")
+        assert stream.get_final_response().output_parsed == Pet.model_validate_json(text) == pets[0]
+
+
+def test_completions_take_constraints_too(server):
+    def text(**fields):
+        reply = server.client().completions.create(model="tiny", prompt="Hi", extra_body=fields)
+        return reply.choices[0].text
+
+    assert text(structured_outputs={"choice": ["red", "blue"]}) in ("red", "blue")
+    assert text(response_format={"type": "json_object"}).startswith("{")
+    assert text(response_format={"type": "json_object", "schema": {"const": 7}}) == "7"
+    assert text(structured_outputs={"regex": "[ab]{4}"}, bad_words=["a"]) == "bbbb"
+    assert set(text(allowed_token_ids=byte_tokenizer().encode("z")[1:])) == {"z"}
+
+
+def test_a_tool_loop_with_a_random_model(server):
+    chat, messages = server.client().chat.completions, list(QUESTION)
+    options = {"model": "tiny", "tools": [openai.pydantic_function_tool(Pet)]}
+    choice = chat.parse(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **options
+    ).choices[0]
+    (call,) = choice.message.tool_calls
+    assert choice.finish_reason == "tool_calls" and isinstance(call.function.parsed_arguments, Pet)
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Saved."}]
+    assert chat.create(messages=messages, max_tokens=4, **options).choices[0].message.content
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_reasoning_text_and_parallel_calls(scripted, strict):
+    expected = "Hm.", "One moment. \n Done.", CALLS, "tool_calls"
+    assert chat_both_ways(scripted, EVERYTHING, tools=tools(strict)) == expected
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_max_tokens_inside_the_arguments_gives_length_and_no_broken_call(scripted, choice):
+    first = FORMATS["hermes"].write(CALLS[:1])
+    for text, calls in [(WRITTEN[:48], []), (WRITTEN[: len(first) + 48], CALLS[:1])]:
+        fields = {"tools": tools(), "tool_choice": choice, "max_tokens": len(text.encode())}
+        assert chat_both_ways(scripted, text, **fields)[1:] == (text[-48:].strip(), calls, "length")
+
+
+def test_reasoning_is_split_off_only_when_asked_for(folder, scripted):
+    text = "<think>Hm.</think>Yes."
+    assert chat_both_ways(scripted, text)[:2] == ("", text)
+    with scripted_server(folder, reasoning_parser="qwen3") as asked:
+        assert chat_both_ways(asked, text)[:2] == ("Hm.", "Yes.")
+        assert chat_both_ways(asked, text, include_reasoning=False)[:2] == ("", "Yes.")
+
+
+def test_the_clients_stream_can_be_sent_back_with_the_results(scripted):
+    chat = scripted.client().chat.completions
+    options = {"model": "tiny", "tools": tools(strict=True)}
+    scripted.say(WRITTEN)
+    with chat.stream(messages=QUESTION, **options) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert plain(message.tool_calls) == CALLS
+    results = [{"role": "tool", "tool_call_id": c.id, "content": c.id} for c in message.tool_calls]
+    scripted.say("Sleet.")
+    reply = chat.create(messages=[*QUESTION, message, *results], **options)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("Sleet.", "stop")
+    assert all(f"tool: {result['content']}" in scripted.prompt for result in results)
+    fields = {"messages": [*QUESTION, message.to_dict(), *results], "tools": tools(strict=True)}
+    assert json.loads(scripted.call("/tokenize", fields).text)["count"] == reply.usage.prompt_tokens
+
+
+def test_a_call_streams_the_same_with_speculation(folder):
+    fields = {"tools": tools(), "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    fields |= {"temperature": 1, "max_tokens": 120}
+    answers = []
+    for config in (None, {"method": "ngram"}):
+        with gated_server(folder, speculative_config=config) as server:
+            server.gate.set()
+            server.say, engine = lambda text: None, with_free_rows(server.llm.shared).engine
+            answers.append(chat_both_ways(server, "", **fields))
+            stats = engine.stats()
+    assert answers[0] == answers[1] and answers[0][2]
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+def test_a_text_response_and_its_events(scripted):
+    response, events = respond_both_ways(scripted, "君!", instructions="Be brief.")
+    assert (response.status, response.output_text) == ("completed", "君!")
+    assert scripted.prompt == "system: Be brief.\nuser: Hi\nassistant:"
+    assert (response.usage.input_tokens, response.usage.output_tokens) == (len(scripted.prompt), 5)
+    assert list(dict.fromkeys(event.type.removeprefix("response.") for event in events)) == [
+        *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
+        *("output_text.done", "content_part.done", "output_item.done", "completed"),
+    ]
+
+
+def test_a_tool_loop_over_responses(scripted):
+    response, events = respond_both_ways(scripted, EVERYTHING, tools=FLAT_TOOLS)
+    thought, _, *calls = response.output
+    assert (thought.content[0].text, response.output_text) == ("Hm.", "One moment. \n Done.")
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
+    deltas = [e.delta for e in events if e.type == "response.function_call_arguments.delta"]
+    assert deltas == [call.arguments for call in calls]
+
+    results = [{"type": "function_call_output", "call_id": c.call_id, "output": "4"} for c in calls]
+    empty = {"role": "assistant", "content": ""}
+    scripted.say("Sleet.")
+    reply = scripted.client().responses.create(
+        model="tiny", input=[*QUESTION, *response.output, empty, *results], tools=FLAT_TOOLS
+    )
+    assert reply.output_text == "Sleet."
+    assert scripted.prompt.count("assistant:") == scripted.prompt.count("tool: 4") == 2
+    assert "Done.<tool_call>" in scripted.prompt
+
+
+def test_a_response_that_is_cut_is_incomplete(scripted):
+    response, events = respond_both_ways(scripted, "Hello", max_output_tokens=3)
+    assert (response.output_text, events[-1].type) == ("Hel", "response.incomplete")
+    assert events[-1].response.incomplete_details.reason == "max_output_tokens"
+
+
+def test_a_grammar_that_fails_while_masking_ends_its_request_alone(server):
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(1000)}}
+    fields = {
+        "input": "Hi",
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": schema}},
+    }
+    reply = server.call("/v1/responses", fields)
+    assert reply.status == 400 and "The constraint failed" in reply.text
+    last = EVENT.validate_json(data_lines(server, "/v1/responses", **fields)[-1])
+    assert last.type == "response.failed" and "constraint failed" in last.response.error.message
+    assert server.call("/v1/responses", {"input": "Hi", "max_output_tokens": 2}).status == 200
+
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("chat", {"structured_outputs": {"json": UNIQUE}}, "uniqueItems"),
+        ("chat", {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        ("chat", {"response_format": "json"}, "response_format"),
+        (
+            "chat",
+            {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+            "not both",
+        ),
+        ("chat", {"tools": [function("tag", True, tags=UNIQUE)]}, "Tool 'tag'"),
+        ("chat", {"tools": tools(), "tool_choice": {"type": "function"}}, "tool_choice"),
+        ("chat", {"messages": [{"role": "tool", "content": "4"}]}, "tool_call_id"),
+        ("chat", {"messages": [{"role": "assistant", "tool_calls": [7]}]}, "A tool call"),
+        ("chat", {"bad_words": ["a"] * 257}, "bad_words"),
+        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"conversation": "conv_1"}, "conversation"),
+        ("responses", {"store": True}, "store"),
+        ("responses", {"background": True}, "background"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image"),
+        ("responses", {"input": [{"type": "function_call_output"}]}, "call_id"),
+        ("responses", {"input": []}, "input"),
+        ("responses", {"metadata": {"a": float("nan")}}, "not valid JSON"),
+        ("responses", {"tools": tools()}, "beside its type"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ],
+)
+def test_a_refusal_is_a_400_that_names_its_cause(server, route, fields, words, stream):
+    path, prompt = "/v1/chat/completions", {"messages": QUESTION}
+    if route == "responses":
+        path, prompt = "/v1/responses", {"input": "Hi"}
+    reply = server.call(path, prompt | fields | {"stream": stream})
+    assert reply.status == 400 and words in json.loads(reply.text)["error"]["message"]
+
+
+def test_stored_conversations_are_refused(server):
+    client = server.client()
+    for call in (lambda: client.responses.retrieve("resp_1"), client.conversations.create):
+        with pytest.raises(openai.BadRequestError, match="stores no responses"):
+            call()
+
+
+def test_other_requests_are_answered_while_a_schema_compiles(scripted, monkeypatch):
+    is_compiling, may_finish = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        grammar, "_try_in_another_process", lambda _: (is_compiling.set(), may_finish.wait(60))
+    )
+    slow = {"json": {"type": "null", "description": "x" * 5000}}
+    waiting = scripted.send_only({"prompt": "Hi", "structured_outputs": slow})
+    assert is_compiling.wait(60)
+    assert chat_both_ways(scripted, "Plain")[1] == "Plain"
+    assert chat_both_ways(scripted, "b", structured_outputs={"choice": ["a"]})[1] == "a"
+    may_finish.set()
+    assert json.load(waiting.getresponse())["choices"][0]["text"] == "null"
+
+
+def test_reasoning_items_stay_with_the_turn_that_follows_them():
+    from minipaged.serve.responses_input import ResponseRequest
+
+    def thought(text):
+        return {"type": "reasoning", "content": text}
+
+    items = [{"role": "user", "content": "Hi"}, thought("A"), thought("B")]
+    items += [{"role": "assistant", "content": "x"}, thought("C")]
+    items += [{"role": "assistant", "content": "y"}]
+    _, *turns = ResponseRequest.from_fields({"input": items}).as_chat().messages
+    assert [(turn.reasoning, turn.content) for turn in turns] == [("A\nB", "x"), ("C", "y")]

@@ -1,0 +1,98 @@
+"""Servers on loopback: real processes, and ones in this process whose engine can be paused."""
+
+import http.client
+import json
+import re
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+from minipaged.bench.processes import replica
+from minipaged.bench.url import open_url
+from support.harness import python_environment
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return result
+
+
+class Endpoint:
+    def __init__(self, url, key=None):
+        self.url, self.key, self.port = url, key, int(url.rsplit(":", 1)[1])
+        self.headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+
+    def client(self):
+        import openai
+
+        key = self.key or "none"
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def call(self, path, body=None):
+        """The status, the text and the headers."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(self.url + path, data, self.headers)
+            response = open_url(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            return SimpleNamespace(status=response.status, text=text, headers=response.headers)
+
+    def send_only(self, body, path="/v1/completions"):
+        """A connection from which nothing has been read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection.request("POST", path, json.dumps(body), self.headers)
+        return connection
+
+    def metric(self, name):
+        values = re.findall(
+            rf"^(?:minipaged:)?{name}\b\S* (\S+)$", self.call("/metrics").text, re.M
+        )
+        assert values, name
+        return sum(map(float, values))
+
+
+@contextmanager
+def server_process(folder, *flags, key=None):
+    environment = python_environment() | {"OMP_NUM_THREADS": "1"}  # the clients need a core too
+    environment |= {"MINIPAGED_API_KEY": key} if key else {}
+    flags = "--device", "cpu", "--served-model-name", "tiny", *flags
+    with replica(folder, *flags, **environment) as running:
+        server = Endpoint(running.url, key)
+        server.process, server.log = running.process, running.log
+        yield server
+
+
+class Gate(threading.Event):
+    """A listener that keeps the engine in the middle of a step while the gate is cleared."""
+
+    def __call__(self, event):
+        assert self.wait(60)
+
+
+@contextmanager
+def gated_server(folder, origins=(), **options):
+    from minipaged import AsyncLLM
+    from minipaged.serve.app import make_app
+    from minipaged.serve.intake import Intake
+    from minipaged.serve.server import serving_in_background
+
+    llm, gate = AsyncLLM(folder, device="cpu", **{"num_blocks": 512} | options), Gate()
+    llm.shared.engine.listeners.append(gate)
+    app = make_app(llm, Intake(llm.validator, ["tiny"], None), origins=origins)
+    with serving_in_background(app) as url:
+        server = Endpoint(url)
+        server.llm, server.gate = llm, gate
+        try:
+            yield server
+        finally:
+            gate.set()
+    llm.close()

@@ -1,0 +1,370 @@
+"""Tool calls and reasoning in the library."""
+
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+
+from minipaged import SamplingParams
+from minipaged.text.reply_format import ReplyFormat, Thinking
+from minipaged.text.reply_parser import parser_for
+from minipaged.text.tool_formats import FORMATS
+from minipaged.text.tools import read_offer
+from support.harness import greedy, harsh_llm
+from support.replies import END, TEMPLATES, Script, function, plain, tools
+from support.tiny import byte_tokenizer, tiny_model
+
+QUESTION = [{"role": "user", "content": "Hi"}]
+OSLO, DIE = ("weather", {"city": "Oslo"}), ("roll", {"sides": 6})
+SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools()}
+HERMES = FORMATS["hermes"].write
+
+
+def make_llm(tokenizer=None, **options):
+    model = tiny_model("llama", eos_token_id=END, max_position_embeddings=2048)
+    return harsh_llm(model, tokenizer=tokenizer or byte_tokenizer(), num_blocks=512, **options)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return make_llm()
+
+
+def chat(llm, params, template="hermes", messages=QUESTION, **options):
+    llm.steps.clear()
+    return llm.chat(messages, params, chat_template=TEMPLATES[template], **options)[0]
+
+
+def saying(llm, text, template="hermes", constraint=None, max_tokens=300, **options):
+    script = Script(text, llm.get_tokenizer())
+    params = greedy(max_tokens, logits_processors=[script], structured_outputs=constraint)
+    return chat(llm, params, template, **options).outputs[0]
+
+
+def read(pieces, reply):
+    parser = parser_for(reply)
+    deltas = [parser.feed(piece, i == len(pieces) - 1) for i, piece in enumerate(pieces)]
+    reasoning, content = ("".join(vars(d)[key] for d in deltas) for key in ("reasoning", "content"))
+    return reasoning, content, plain(call for delta in deltas for call in delta.tool_calls)
+
+
+def reply_in(form, thinking=Thinking.OPTIONAL):
+    return ReplyFormat(read_offer(tools(), "auto", True), False, thinking, FORMATS[form])
+
+
+def assert_reads(text, reply, expected):
+    """Whole, cut in two at every point, and a character at a time."""
+    for pieces in [[text], [*text, ""], *([text[:i], text[i:]] for i in range(len(text) + 1))]:
+        assert read(pieces, reply) == expected, pieces
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"a": {"n": 7}}, {"a": '</tool_call>"\\'}, {"a": "<tool_call><think>君🦊\n"}],
+)
+def test_a_call_reads_the_same_wherever_it_is_cut(form, arguments):
+    calls = [("weather", arguments), DIE]
+    assert_reads(FORMATS[form].write(calls), reply_in(form), ("", "", calls))
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        ("hermes", f"One. {HERMES([OSLO])} Two.{HERMES([DIE])}\n", ("", "One.  Two.", [OSLO, DIE])),
+        ("hermes", f"<think>\nHm.\n</think>\n\n{HERMES([OSLO])}", ("Hm.", "", [OSLO])),
+        ("hermes", f"<think>{HERMES([DIE])}</think>No.", (HERMES([DIE]), "No.", [])),
+        ("hermes", HERMES([OSLO]).removesuffix("</tool_call>"), ("", "", [OSLO])),
+        ("hermes", "<think>Never done", ("Never done", "", [])),
+        ("smollm2", "<tool_call>[]</tool_call>", ("", "", [])),
+        (
+            "llama3_json",
+            '<|python_tag|>{"name": "roll", "parameters": {"sides": 6}}',
+            ("", "", [DIE]),
+        ),
+    ],
+)
+def test_text_reasoning_and_calls_are_told_apart(form, text, expected):
+    assert_reads(text, reply_in(form), expected)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", " a < b <tool \n"),
+        ("hermes", "Write <think> and </think>."),
+        ("hermes", "<tool_call>Not JSON</tool_call> after"),
+        ("hermes", HERMES([("unknown", {})])),
+        ("hermes", HERMES([("roll", [6])])),
+        ("hermes", HERMES([("roll", {"sides": float("nan")})])),
+        ("hermes", '<tool_call>{"name": "roll", "arguments": {"a": "\\ud800"}}</tool_call>'),
+        ("hermes", HERMES([OSLO])[:-20]),
+        ("smollm2", FORMATS["smollm2"].write([OSLO, ("unknown", {})])),
+        ("llama3_json", '{"name": "Ada", "age": 36}'),
+        ("llama3_json", 'As in {"name": "roll", "parameters": {}}'),
+    ],
+)
+def test_what_only_looks_like_a_call_is_content(form, text):
+    assert_reads(text, reply_in(form), ("", text, []))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_any_jumble_of_tags_reads_the_same_in_pieces(form):
+    rng, reply, with_calls = random.Random(0), reply_in(form), 0
+    words = ["<tool_call>", "</tool_call>", "<think>", "</think>", *'"\\{}[<a \n']
+    words += [FORMATS[form].write([OSLO])] * 2
+    for _ in range(300):
+        text = "".join(rng.choices(words, k=rng.randint(1, 7)))
+        cuts = sorted(rng.choices(range(len(text) + 1), k=4))
+        pieces = [text[i:j] for i, j in zip([0, *cuts], [*cuts, None], strict=True)]
+        whole = read([text], reply)
+        assert read(pieces, reply) == whole, pieces
+        with_calls += bool(whole[2])
+    assert with_calls > 20
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_format_is_found_without_a_flag(llm, form, strict):
+    text = FORMATS[form].write([OSLO])
+    output = saying(llm, text, form, tools=tools(strict))
+    assert (output.text, output.content, plain(output.tool_calls)) == (text, "", [OSLO])
+    output = saying(llm, "No need.", form, tools=tools(strict))
+    assert (output.content, output.tool_calls, output.finish_reason) == ("No need.", [], "stop")
+
+
+def test_a_flag_names_the_format():
+    text = FORMATS["llama3_json"].write([OSLO])
+    output = saying(make_llm(tool_call_parser="llama3_json"), text, "smollm2", tools=tools())
+    assert plain(output.tool_calls) == [OSLO]
+
+
+def test_a_tokenizers_own_response_template_is_used():
+    tokenizer = byte_tokenizer()
+    call = {"open_pattern": r"<call=(?P<name>\w+)>", "close": "</call>", "content": "json"}
+    call |= {"repeats": True, "transform": {"name": "{name}", "arguments": "{content}"}}
+    fields = {"tool_calls": call, "content": {"content_args": {"strip": False}}}
+    tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
+    llm = make_llm(tokenizer)
+    output = saying(llm, 'Wait.<call=weather>{"city": "Oslo"}</call>', "xml", tools=tools())
+    assert (output.content, plain(output.tool_calls)) == ("Wait.", [OSLO])
+    broken = 'Wait.<call=weather>{"city": </call> So.'
+    output = saying(llm, broken, "xml", tools=tools())
+    assert (output.content, output.tool_calls) == (broken, [])
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_tags_that_are_tokens_of_their_own(special):
+    tokenizer = byte_tokenizer()
+    tags = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    tokenizer.add_tokens(tags, special_tokens=special)
+    llm = make_llm(tokenizer)
+    text = f"<think>Hm.</think>\n\n{HERMES([OSLO, DIE])}"
+    for choice in ("auto", "required"):
+        output = saying(llm, text, tools=tools(strict=True), tool_choice=choice)
+        assert (output.reasoning, output.content) == ("Hm.", "")
+        assert plain(output.tool_calls) == [OSLO, DIE]
+        assert set(tokenizer.convert_tokens_to_ids(tags)) <= set(output.token_ids)
+
+
+@pytest.mark.parametrize("template", [*FORMATS, "xml"])
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"tool_choice": "required"}, {"weather", "roll"}),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {"weather", "roll"}),
+        ({"tool_choice": {"type": "function", "function": {"name": "roll"}}}, {"roll"}),
+        ({"tool_choice": "weather"}, {"weather"}),
+    ],
+)
+def test_a_random_models_forced_calls_are_valid(llm, template, options, names):
+    params = SamplingParams(temperature=20, seed=0, n=16, max_tokens=500)
+    outputs = chat(llm, params, template, tools=tools(), **options).outputs
+    calls = [plain(output.tool_calls) for output in outputs if output.finish_reason == "stop"]
+    assert len(calls) > 12 and all(calls)
+    for name, arguments in (call for each in calls for call in each):
+        jsonschema.validate(arguments, SCHEMAS[name])
+    assert {name for each in calls for name, _ in each} == names
+    is_parallel = options == {"tool_choice": "required"} and template != "llama3_json"
+    assert (max(map(len, calls)) > 1) == is_parallel
+
+
+@pytest.mark.parametrize("before", ["", "<think>Hm.</think>\n\n"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_strict_corrects_a_call_and_its_absence_does_not(llm, form, before):
+    text = before + FORMATS[form].write([("roll", {"sides": 7})])
+    assert plain(saying(llm, text, form, tools=tools()).tool_calls) == [("roll", {"sides": 7})]
+    calls = plain(saying(llm, text, form, tools=tools(strict=True)).tool_calls)
+    assert calls[0] in (DIE, ("roll", {"sides": 20}))
+
+
+@pytest.mark.parametrize("before", [" ", "\x1c", "<|python_tag|>", "<think></think>", "<think>"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before):
+    text = before + FORMATS[form].write([("roll", {"sides": 7})])
+    for name, arguments in plain(saying(llm, text, form, tools=tools(strict=True)).tool_calls):
+        jsonschema.validate(arguments, SCHEMAS[name])
+
+
+@pytest.mark.parametrize("template", ["hermes", "llama3_json"])
+def test_tools_beside_a_constraint_give_a_call_or_a_valid_answer(llm, template):
+    def reply_to(text, **constraint):
+        output = saying(llm, text, template, constraint, tools=tools(strict=True))
+        return output.content, plain(output.tool_calls)
+
+    assert reply_to(HERMES([OSLO]), json_object=True) == ("", [OSLO])
+    assert reply_to('"maybe"', json={"const": "no"}) == ('"no"', [])
+    for text in ['{"age": 34}', '{"name": "roll", "parameters": {"sides": 99}}']:
+        assert reply_to(text, json_object=True) == (text, [])
+    inside = ' <tool_call>{"name": "roll"}</tool_call> '
+    assert reply_to(inside, regex=" .*") == (inside, [])
+    with pytest.raises(ValueError, match="told from a call"):
+        reply_to("", regex="<table>")
+
+
+@pytest.mark.parametrize("text", ["<table>", "<think>a</think><answer>b</answer>", " <think>a"])
+def test_an_answer_that_begins_like_reasoning_is_still_the_answer(llm, text):
+    output = saying(llm, text, "may think", {"choice": [text]})
+    assert (output.reasoning, output.content) == (None, text)
+
+
+def test_numbers_in_arguments_stay_as_written(llm):
+    arguments = '{"a": [1e999, 12345678901234567.89, -0], "b": {"c": null}}'
+    text = HERMES([("f", "?")]).replace('"?"', arguments)
+    offered = named("f", parameters={"type": "object"})
+    (call,) = saying(llm, text, tools=offered, tool_choice="required").tool_calls
+    assert call.function.arguments == arguments
+
+
+def test_a_constrained_stream_leaves_the_reasoning_out():
+    tokenizer, script = byte_tokenizer(), Script("<think>Hm.</think>\n\n{}")
+    tokenizer.chat_template = TEMPLATES["may think"]
+    params = greedy(40, logits_processors=[script], structured_outputs={"json_object": True})
+    assert "".join(make_llm(tokenizer).stream(QUESTION, params)) == "{}"
+    assert next(script.token_ids, None) is None
+
+
+def test_none_offers_nothing_and_one_call_may_be_asked_for(llm):
+    text = HERMES([OSLO, DIE])
+    output = saying(llm, text, tools=tools(), tool_choice="none")
+    assert (output.content, output.tool_calls) == (text, [])
+    assert "weather" not in chat(llm, greedy(1), tools=tools(), tool_choice="none").prompt
+    assert plain(saying(llm, text, tools=tools(), parallel_tool_calls=False).tool_calls) == [OSLO]
+
+
+@pytest.mark.parametrize("template", [*FORMATS, "xml"])
+def test_tools_calls_and_results_reach_the_prompt(llm, template):
+    calls = saying(llm, HERMES([OSLO, DIE]), tools=tools()).tool_calls
+    history = [
+        {"role": "system", "content": "Be brief."},
+        *QUESTION,
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "tool_call_id": calls[0].id, "content": "sleet"},
+        {"role": "tool", "tool_call_id": calls[1].id, "content": "four"},
+    ]
+    assert calls[0].id != calls[1].id
+    for offered in (tools(), None):
+        prompt = chat(llm, greedy(1), template, history, tools=offered).prompt
+        assert re.search('Be brief.*Hi.*{"city": "Oslo"}.*{"sides": 6}.*sleet.*four', prompt, re.S)
+        assert ("maxLength" in prompt) == bool(offered)
+
+
+def test_with_no_system_prompt_the_tools_go_in_the_first_message_or_are_refused(llm):
+    options = {"tools": tools(), "chat_template": "{{ messages[-1].content }}"}
+    assert re.search("weather.*Hi$", llm.chat(QUESTION, greedy(1), **options)[0].prompt, re.S)
+    with pytest.raises(ValueError, match="left the tool 'weather' out"):
+        llm.chat(QUESTION * 2, **options)
+
+
+def test_our_listing_puts_a_schemas_type_first(llm):
+    offered = named("f", parameters={"properties": {}, "type": "object"})
+    prompt = chat(llm, greedy(1), "smollm2", tools=offered).prompt
+    assert '{"type": "object", "properties": {}}' in prompt
+
+
+def test_a_python_function_is_a_tool(llm):
+    def is_even(number: bool) -> bool:
+        """Says whether it is even.
+
+        Args:
+            number: Which one.
+        """
+
+    result = chat(llm, greedy(200), tools=[is_even], tool_choice="is_even")
+    ((name, arguments),) = plain(result.outputs[0].tool_calls)
+    assert name == "is_even" and type(arguments["number"]) is bool and "Which one" in result.prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "reasoning"),
+    [
+        ("may think", "<think>\nIs it 7?\n</think>\n\n12", "Is it 7?"),
+        ("may think", "12", None),
+        ("opened", "Is it 7?\n</think>\n\n12", "Is it 7?"),
+        ("closed", "12", None),
+    ],
+)
+def test_reasoning_is_apart_and_the_constraint_starts_after_it(llm, template, text, reasoning):
+    digits = {"regex": "[0-9]{2}"}
+    for output in [
+        saying(llm, text, template, digits),
+        saying(llm, text, template, tools=tools()),
+        saying(make_llm(reasoning_parser="qwen3"), text, template),
+    ]:
+        assert (output.text, output.reasoning, output.content) == (text, reasoning, "12")
+    unasked = saying(llm, text, template)
+    assert (unasked.reasoning, unasked.content) == (None, text)
+    corrected = saying(llm, text.replace("12", "1x"), template, digits)
+    assert corrected.reasoning == reasoning and re.fullmatch("[0-9]{2}", corrected.content)
+
+
+def test_an_answer_cannot_end_inside_its_reasoning(llm):
+    output = saying(llm, "Hm", "opened", {"regex": "a"}, max_tokens=12)
+    assert (output.finish_reason, output.content) == ("length", "")
+
+
+def test_a_model_that_does_not_think_is_constrained_from_the_start(llm):
+    assert saying(llm, "<think>", "smollm2", {"regex": "a"}).text == "a"
+
+
+def named(name, **fields):
+    return [{"type": "function", "function": {"name": name, **fields}}]
+
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": "weather"}, "a list"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "function"}]}, "tools[0]"),
+        ({"tools": [lambda: 0]}, "docstring"),
+        ({"tools": named('a"b')}, "function.name"),
+        ({"tools": named("a", parameters={"type": "array"})}, "schema of an object"),
+        ({"tools": named("a", strict="yes")}, "strict"),
+        ({"tools": named("a", description="x" * 500_000)}, "500000"),
+        ({"tools": [named("a")[0] | {"strict": "yes"}]}, "strict"),
+        ({"tools": named("a") * 2}, "Two tools"),
+        ({"tools": [function(f"f{i}") for i in range(257)]}, "256"),
+        ({"tools": [*tools(), function("tag", True, tags=UNIQUE)]}, "Tool 'tag'"),
+        ({"tools": [function("tag", tags=UNIQUE)], "tool_choice": "required"}, "uniqueItems"),
+        ({"tools": tools(), "tool_choice": "missing"}, "tool_choice"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": tools(), "parallel_tool_calls": 1}, "parallel_tool_calls"),
+    ],
+)
+def test_a_refusal_names_its_cause(llm, options, words):
+    with pytest.raises(ValueError, match=re.escape(words)):
+        llm.chat(QUESTION, **options)
+    assert not llm.engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize("arguments", ["{", "[1]", json.dumps("text")])
+def test_a_broken_call_in_the_history_is_refused(llm, arguments):
+    call = {"function": {"name": "roll", "arguments": arguments}}
+    with pytest.raises(ValueError, match="arguments"):
+        llm.chat([*QUESTION, {"role": "assistant", "tool_calls": [call]}, *QUESTION])
