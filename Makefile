@@ -9,10 +9,11 @@ CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 # Most tests keep one core busy, so two run at once. Their idle threads must sleep, not spin.
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 SLOW := slow or browser or router or namespaces
+ON_REQUEST := soak or clients or evals
 # The other files import packages that a GPU machine need not have.
 GPU_TESTS := tests/kernels/test_triton_kernels.py tests/runner/test_triton_engine.py tests/runner/test_gpu.py tests/runner/test_devices.py tests/models/test_fallback.py
 
-.PHONY: demo workbook lessons book notebooks test test-slow test-arm test-clients test-evals soak lint bench gpu-check
+.PHONY: demo workbook lessons book notebooks test test-slow test-all test-arm test-clients test-evals soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -32,12 +33,15 @@ notebooks: $(VENV)/.installed-dev
 	$(BIN)/python lessons/make_notebooks.py
 
 test: $(VENV)/.installed-dev
-	$(PYTEST_IN_PAIRS) -m 'not ($(SLOW) or exhaustive or soak or clients or evals)'
+	$(PYTEST_IN_PAIRS) -m 'not ($(SLOW) or exhaustive or $(ON_REQUEST))'
 
-# Whole lessons, benchmarks, builds for other machines, pages and the router. Needs Chromium.
-test-slow: $(VENV)/.installed-dev
-	$(PIP_INSTALL) --editable '.[router]'
+# The rest of CI: a filled workbook, the book, pages, the wheel and the router. Needs Chromium.
+test-slow: $(VENV)/.installed-router
 	$(PYTEST_IN_PAIRS) -m '($(SLOW)) and not exhaustive'
+
+# Both of those, and what is slow and rarely affected: every lesson, mutants, other processors.
+test-all: $(VENV)/.installed-router
+	$(PYTEST_IN_PAIRS) -m 'not ($(ON_REQUEST))'
 
 # The CPU kernels on an emulated Arm processor. Needs Debian's qemu-user and mmdebstrap.
 test-arm: $(VENV)/arm/.installed
@@ -99,6 +103,10 @@ $(VENV)/.installed-book: $(VENV)/.installed
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.installed-router: $(VENV)/.installed-dev
+	$(PIP_INSTALL) --editable '.[router]'
 	@touch $@
 
 # PyPI's torch for Arm brings its CUDA libraries, so this takes 5 GB.

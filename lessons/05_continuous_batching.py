@@ -491,18 +491,18 @@ print(
 learn.show(trace, "5_trace")
 
 # %% [markdown]
-# The engine's own scheduler has the same three rules, in a single loop. `_grow` is our
-# `grow_or_preempt` for one sequence, `_admit` is our `admit` for one sequence, and the lines after
-# them cut the chunk.
+# The engine's own scheduler has the same three rules, under the same names. It adds a limit on the
+# number of sequences in a pass: it has so many *seats*, and `seated` lists those who have one. (The
+# lines about beams belong to lesson 6.)
 #
-# `fair_order` lists the running sequences and then the waiting ones, as we do. It adds one thing.
-# One call, such as one HTTP request, may bring a thousand prompts. So it takes sequences from
-# different calls in turn, and gives each call a share of the budget.
+# This is all that one call to `generate` needs. A server has many calls at once, and one of them
+# may bring a thousand prompts. So when a second call arrives, the engine changes to a subclass that
+# takes sequences from different calls in turn, and gives each call a share of the budget.
 
 # %%
 scheduler = "minipaged.engine.scheduler:Scheduler"
-learn.show_source(f"{scheduler}.schedule", start="for sequence, budget", stop="if self.waiting")
-learn.show_source(f"{scheduler}._grow")
+learn.show_source(f"{scheduler}.schedule")
+learn.show_source(f"{scheduler}.grow_or_preempt")
 
 # %% [markdown]
 # ## The ladder

@@ -35,14 +35,20 @@ class Sequence:
     num_cached_tokens: int | None = None
     # Logits are normally wanted for the last token alone. Prompt logprobs want earlier ones too.
     wants_logits_from: int | None = None
-    # For fair scheduling: whose it is, and how many sequences it will be once it has forked.
-    call_id: Hashable = None
+    # How many sequences it will be once it has forked. Each takes one of a step's seats.
     seats: int = 1
+    # Whose it is: one `generate`, one HTTP request or one `add_request`.
+    call_id: Hashable = None
     # Only sequences with the same salt share cached blocks.
     cache_salt: str | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def num_pending(self) -> int:
+        """Tokens that are known, but not yet computed."""
+        return len(self.token_ids) - self.num_computed
 
     def first_wanted_logits(self) -> int:
         """Tokens from here on must go through the model, even if their K/V is cached."""
@@ -63,5 +69,4 @@ class Chunk:
 
     def logits_positions(self) -> range:
         """The tokens whose logits are needed. In the middle of a prompt, there are usually none."""
-        first = self.sequence.first_wanted_logits()
-        return range(first if first > self.start else self.start, self.end)
+        return range(max(self.start, self.sequence.first_wanted_logits()), self.end)

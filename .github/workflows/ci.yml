@@ -12,7 +12,7 @@ jobs:
   linux:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm  # Debian, for its Chromium, and root, for apt
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
@@ -32,4 +32,4 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
-      - run: python -m pytest -m "not (slow or browser or router or namespaces or soak or clients or evals or posix)"
+      - run: python -m pytest -m "not (slow or browser or router or namespaces or exhaustive or soak or clients or evals or posix)"

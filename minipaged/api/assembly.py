@@ -1,4 +1,4 @@
-"""Putting an engine together: a validator, a scheduler with its blocks, a runner, a speculator."""
+"""Putting an engine together: a validator, a scheduler with its blocks, and a runner."""
 
 import logging
 import os
@@ -25,6 +25,7 @@ from minipaged.runner.devices import choose_device
 from minipaged.runner.sizing import NO_DRAFT, choose_num_host_blocks, pool_option
 from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
+from minipaged.speculation.engine import SpeculatingEngine
 from minipaged.speculation.startup import open_draft_model, start_speculator
 from minipaged.text.tokenizer import Tokenizer, load_tokenizer, own_tokenizer
 from minipaged.text.tool_formats import Parsers
@@ -46,7 +47,9 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     max_model_len = choose_max_model_len(config, pretrained)
     token_budget = config.max_num_batched_tokens or TOKEN_BUDGET[device.type]
     tokenizer = choose_tokenizer(config, pretrained)
-    draft = open_draft_model(config, pretrained, tokenizer, device)
+    speculation, draft = config.speculation, None
+    if speculation and speculation.model is not None:
+        draft = open_draft_model(speculation.model, config, pretrained, tokenizer, device)
 
     end_token_ids = pretrained.end_token_ids  # now, since it may refuse the generation config
     log_what_runs(pretrained)
@@ -68,18 +71,15 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         has_default_length=pretrained.generation_config.max_new_tokens is not None,
     )
     scheduler = Scheduler(blocks, config.max_num_seqs, token_budget)
-    speculator = start_speculator(
-        config.speculation, draft, runner, blocks, token_budget, max_model_len
-    )
-    return Engine(validator, scheduler, runner, speculator)
+    if speculation is None:
+        return Engine(validator, scheduler, runner)
+    speculator = start_speculator(speculation, draft, runner, blocks, token_budget, max_model_len)
+    return SpeculatingEngine(validator, scheduler, runner, speculator)
 
 
 def make_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:
-    num_blocks, block_size, caches_prefixes = (
-        runner.num_blocks,
-        config.block_size,
-        config.enable_prefix_caching,
-    )
+    num_blocks, block_size = runner.num_blocks, config.block_size
+    caches_prefixes = config.enable_prefix_caching
     if config.preemption_mode == "recompute":
         return BlockManager(num_blocks, block_size, caches_prefixes)
     num_host_blocks = choose_num_host_blocks(config, runner)

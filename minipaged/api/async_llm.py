@@ -68,8 +68,8 @@ class AsyncLLM:
     def subscribe(self, requests: list[Request]) -> Iterator[AsyncSubscription]:
         """Queue all of these or none. However the block ends, they hold nothing afterwards."""
         subscription = AsyncSubscription(requests)
-        for request_id in subscription.requests.keys() & self._live:
-            raise ValueError(f"Request id {request_id!r} is in use. Choose another.")
+        if in_use := subscription.requests.keys() & self._live:
+            raise ValueError(f"Request id {in_use.pop()!r} is in use. Choose another.")
         self.shared.submit(subscription)
         self._live |= dict.fromkeys(subscription.requests, subscription)
         try:

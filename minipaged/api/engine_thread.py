@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from minipaged.api.shared_engine import SharedEngine
+from minipaged.api.serving_engine import ServingEngine
 from minipaged.checks import summarise
 from minipaged.engine.engine import Engine
 
@@ -33,17 +33,17 @@ class EngineThread:
     ) -> None:
         try:
             # Built here too, so that only this thread has OpenMP workers.
-            self.shared = shared = SharedEngine(build(), max_queued, self._on_failure)
+            self.shared = shared = ServingEngine(build(), max_queued, self._on_failure)
         except BaseException as error:
             started.set_exception(error)
             return
         started.set_result(None)
         try:
             while not shared.stopped:
-                if shared.wait_for_work(IDLE_CHECK_SECONDS):
-                    shared.step(unless=lambda: shared.stopped)
-                else:
+                if not shared.wait_for_work(IDLE_CHECK_SECONDS):
                     shared.engine.runner.check_health()
+                elif not shared.stopped:
+                    shared.step()
         except BaseException as error:
             self._stop_for(error)
         with suppress(Exception):  # the engine may be in any state

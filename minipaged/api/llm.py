@@ -6,18 +6,21 @@ from collections import abc
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, Self, TypeVar
 
+from tqdm.auto import tqdm
+
 from minipaged import checks
 from minipaged.api.assembly import build_engine
+from minipaged.api.call import Call
 from minipaged.api.chat import prepare_turn, split_replies
-from minipaged.api.progress import run_to_completion
 from minipaged.api.shared_engine import SharedEngine
-from minipaged.api.subscription import Subscription
+from minipaged.api.stream import stream_text
 from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.engine.interrupts import defer_interrupts, raise_deferred_interrupt
+from minipaged.engine.request import BaseRequest
 from minipaged.engine.validator import Prompt
 from minipaged.outputs import BeamSearchOutput, RequestOutput
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.chat import Conversation, template_options
-from minipaged.text.reply_parser import parser_for
 from minipaged.text.tools import read_offer
 
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
@@ -44,8 +47,24 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete the prompts in one continuous batch. The results keep their order."""
         requests = _make_requests(self.engine.validator.make_request, prompts, sampling_params)
-        run_to_completion(self._shared, requests, use_tqdm)
+        self._complete(requests, use_tqdm)
         return [request.output() for request in requests]
+
+    @defer_interrupts()  # so that Ctrl-C is raised only between two steps
+    def _complete(self, requests: abc.Sequence[BaseRequest], use_tqdm: bool) -> None:
+        call = Call(requests, final_only=True)
+        bar = tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+        try:
+            self._shared.submit(call)
+            while not call.is_over:
+                _show_progress(bar, call)
+                raise_deferred_interrupt()
+                self._shared.step()
+            _show_progress(bar, call)
+        finally:
+            self._shared.abort(call)  # whatever has not finished
+            bar.close()
+        call.raise_if_failed()
 
     def beam_search(
         self,
@@ -56,7 +75,7 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """For each prompt, the `beam_width` most likely answers that the search finds."""
         requests = _make_requests(self.engine.validator.make_beam_request, prompts, params)
-        run_to_completion(self._shared, requests, use_tqdm)
+        self._complete(requests, use_tqdm)
         return [request.result() for request in requests]
 
     def chat(
@@ -100,24 +119,16 @@ class LLM:
     ) -> Generator[str, None, None]:
         """Yield the answer to a prompt or a conversation in pieces. Closing this aborts it."""
         self.engine.validator.require_tokenizer("stream")
-        parser = None
+        reply = None
         if isinstance(prompt, list):
             options = template_options(chat_template_kwargs)
             prompt, sampling_params, reply = prepare_turn(
                 self.engine.validator, prompt, sampling_params, None, options
             )
-            parser = None if reply.is_plain else parser_for(reply)
         (request,) = _make_requests(self.engine.validator.make_request, [prompt], sampling_params)
         if request.params.n > 1:
             raise ValueError("stream yields one answer. For n above 1, use generate or AsyncLLM.")
-        shown = ""
-
-        def new_text(result: RequestOutput) -> str:
-            nonlocal shown
-            start, shown = len(shown), result.outputs[0].text
-            return parser.feed(shown[start:], result.finished).content if parser else shown[start:]
-
-        return self._shared.follow(Subscription([request]), new_text)
+        return stream_text(self._shared, request, reply)
 
     def get_tokenizer(self) -> Any:
         return self.engine.validator.require_tokenizer("get_tokenizer")
@@ -138,6 +149,14 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _show_progress(bar: tqdm, call: Call) -> None:
+    if not bar.disable and call.num_finished > bar.n:
+        if call.num_finished_tokens:  # a beam search reports none
+            rate = call.num_finished_tokens / max(bar.format_dict["elapsed"], 1e-3)
+            bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
+        bar.update(call.num_finished - bar.n)
 
 
 def _make_requests(make: Callable[[str, Any, Any], R], prompts: Any, params: Any) -> list[R]:

@@ -1,124 +1,72 @@
-"""How many callers share one engine.
+"""How several threads share one engine.
 
-A caller queues commands, and reads outputs from its subscription. Commands run between steps. A
-caller with nothing to read runs the next step, for everybody, unless another thread is running one.
-An event loop must not block, so `AsyncLLM` has a thread that does nothing but run steps.
+Every caller loops over `step` until its own call is over. One thread at a time really runs the
+step, for everybody, and the others wait for it. Anything else that changes the engine is a command,
+which runs between two steps.
 
-`LLM` has no such thread. A second thread gets OpenMP workers of its own, and with more workers than
+There is no background thread. It would get OpenMP workers of its own, and with more workers than
 cores OpenMP stops spinning between kernels, which slows a lone request by about a third.
 """
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from minipaged.api.admission import AdmissionControl
-from minipaged.api.subscription import Subscription, wake_readers
+from minipaged.api.call import Call
 from minipaged.engine.engine import Engine
 from minipaged.engine.fork_guard import is_forked, refuse_if_forked
-from minipaged.engine.interrupts import defer_interrupts, raise_deferred_interrupt
-from minipaged.outputs import EngineStats, RequestOutput
+from minipaged.engine.interrupts import defer_interrupts
+from minipaged.outputs import RequestOutput
 
 T = TypeVar("T")
 
 
-class EngineStoppedError(RuntimeError):
-    """The engine has failed or been closed, and serves nobody any more."""
-
-
 class SharedEngine:
-    def __init__(
-        self,
-        engine: Engine,
-        max_queued: int | None = None,
-        on_failure: Callable[[Exception], None] = lambda error: None,
-    ) -> None:
-        """`on_failure` hears of a step that raised, before its callers do. It may call `stop`."""
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.stopped: str | None = None  # why
-        self._max_queued, self._on_failure = max_queued, on_failure
         # It guards all below, and is never held during a step. It is re-entrant, since the garbage
         # collector can close an abandoned stream on any line.
         self._changed = threading.Condition()
         self._owner: int | None = None  # the thread that is running a step or commands
         self._commands: deque[Callable[[], None]] = deque()
-        self._subscribers: dict[str, Subscription] = {}  # by request id
-        self._undelivered: list[tuple[Subscription, RequestOutput | Exception]] = []
-        self._publish()
+        self._calls: dict[str, Call] = {}  # by the ids of their unfinished requests
 
-    def follow(
-        self, subscription: Subscription, read: Callable[[RequestOutput], Any] = lambda each: each
-    ) -> Generator[Any, None, None]:
-        """Submit, and yield `read` of each output unless that is empty. Leaving early aborts."""
-        try:
-            try:
-                self.submit(subscription)
-                while subscription.num_unfinished:
-                    raise_deferred_interrupt()
-                    if not subscription.is_ready():
-                        self.step(unless=subscription.is_ready)
-                    elif value := read(subscription.take()):
-                        yield value
-            finally:
-                self.abort(subscription)
-        except KeyboardInterrupt:  # it may have come just before the abort above
-            self.abort(subscription)
-            raise
+    def submit(self, call: Call) -> None:
+        refuse_if_forked()
+        self._command(partial(self._enqueue, call))
 
     @defer_interrupts()
-    def step(self, unless: Callable[[], Any]) -> None:
-        """Run a step, or wait for the one that another thread is running."""
+    def step(self) -> None:
+        """Run `Engine.step`, or wait for the one that another thread is running."""
         refuse_if_forked()
         with self._changed:
             if self._owner == threading.get_ident():
                 raise RuntimeError("A logits processor or a listener cannot run its own engine.")
-            if unless():
-                return
             if self._owner is not None:
                 with defer_interrupts(unless_repeated=True):
                     self._changed.wait()
                 return
             self._owner = threading.get_ident()
-        failure = None
         try:
-            self.engine.run_step()
+            outputs = self.engine.step()
+            self._commands.appendleft(partial(self._deliver, outputs))
         except Exception as error:
-            failure = error
+            self._commands.appendleft(partial(self._fail_step, error))
         finally:
             with self._changed:
-                self._commands.appendleft(partial(self._collect_outputs, failure))
                 self._owner = None
                 self._run_commands()
+                self._changed.notify_all()
 
-    def wait_for_work(self, timeout: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: bool(self._subscribers or self.stopped), timeout)
-
-    @defer_interrupts()
-    def submit(self, subscription: Subscription) -> None:
-        """Queue its requests as one call, or raise and queue none."""
-        refuse_if_forked()
-        with self._changed:
-            self.require_running()
-            self._admission.admit(list(subscription.requests.values()))
-            self._command(partial(self._enqueue, subscription))
-
-    def abort(self, subscription: Subscription) -> None:
+    def abort(self, call: Call) -> None:
         """Never waits for a step, so it is safe in a finaliser."""
-        self._command(partial(self._abort, subscription))
-
-    def stop(self, reason: str) -> None:
-        """Fail every call, present and future, with `EngineStoppedError`."""
-        if not is_forked():
-            with self._changed:
-                self.stopped = self.stopped or reason
-                self._command(self._fail_all_if_stopped)
+        self._command(partial(self._abort, call))
 
     def call(self, function: Callable[[], T]) -> Future[T]:
-        """Call a function between two steps, when the engine's state is consistent."""
+        """Call a function as soon as the engine's state is consistent."""
 
         def command() -> None:
             try:
@@ -143,19 +91,8 @@ class SharedEngine:
                 future.result()
 
     def close_engine(self) -> None:
-        """Abort every request, and free the weights and the pool."""
         if not is_forked():
             self.call_and_wait(self.engine.close)
-
-    def stats(self) -> EngineStats:
-        """As they were before the step in progress."""
-        refuse_if_forked()
-        with self._changed:
-            return self._stats
-
-    def require_running(self) -> None:
-        if self.stopped:
-            raise EngineStoppedError(self.stopped)
 
     @defer_interrupts()
     def _command(self, command: Callable[[], None]) -> None:
@@ -169,69 +106,53 @@ class SharedEngine:
         while self._commands and self._owner is None:
             self._owner = threading.get_ident()
             try:
-                while self._commands:
-                    self._commands.popleft()()
-                self._publish()
+                self._empty_queue()
             finally:
                 self._owner = None
-                self._changed.notify_all()
 
-    def _publish(self) -> None:
-        self._stats = self.engine.stats()
-        self._admission = AdmissionControl(self.engine.scheduler, self._max_queued)
-        # Only now, so that a caller who has its answer finds its seat free.
-        outputs, self._undelivered = self._undelivered, []
-        for subscription, output in outputs:
-            subscription.post(output)
-        wake_readers({subscription for subscription, _ in outputs})
+    def _empty_queue(self) -> None:
+        while self._commands:
+            self._commands.popleft()()
 
-    def _enqueue(self, subscription: Subscription) -> None:
+    def _enqueue(self, call: Call) -> None:
+        call_id = object()
         try:
-            for request_id, request in subscription.requests.items():
-                self.engine.enqueue(request, call_id=subscription)
-                self._subscribers[request_id] = subscription
+            for request_id, request in call.requests.items():
+                self.engine.enqueue(request, call_id)
+                self._calls[request_id] = call
         except ValueError as error:  # the engine has been closed
-            self._abort(subscription, error)
+            self._fail(call, error)
 
-    def _abort(self, subscription: Subscription, error: Exception | None = None) -> None:
-        """The caller gets the error, or else a last output for each request."""
-        live = [key for key in subscription.requests if self._subscribers.get(key) is subscription]
-        self.engine.abort_request(live)
-        for request_id in live:
-            del self._subscribers[request_id]
-            if error is None:
-                self._undelivered.append((subscription, subscription.requests[request_id].output()))
-        if error is not None:
-            self._undelivered.append((subscription, error))
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            if call := self._calls.get(output.request_id):
+                self._post(call, output)
+                if output.finished:
+                    del self._calls[output.request_id]
+        if not self.engine.requests:  # whoever is left was ended from outside, as `LLM.close` does
+            for call in set(self._calls.values()):
+                self._abort(call)
 
-    def _collect_outputs(self, failure: Exception | None) -> None:
-        engine = self.engine
-        if failure:
-            self._on_failure(failure)
-            self._fail_all_if_stopped()
-            self._fail_calls(failure)
-        for request_id, request in list(engine.advanced.items()):
-            subscriber = self._subscribers.get(request_id)
-            if request.finished:
-                self._subscribers.pop(request_id, None)
-            if subscriber and (request.finished or not subscriber.final_only):
-                self._undelivered.append((subscriber, request.output()))
-        engine.advanced.clear()
-        if not engine.requests:  # whoever is left was ended from outside, as `LLM.close` does
-            for subscription in set(self._subscribers.values()):
-                self._abort(subscription)
+    def _post(self, call: Call, output: RequestOutput) -> None:
+        call.post(output)
 
-    def _fail_calls(self, failure: Exception) -> None:
+    def _abort(self, call: Call) -> None:
+        """The caller gets a last output for each request."""
+        unfinished = [key for key in call.requests if self._calls.get(key) is call]
+        self.engine.abort_request(unfinished)
+        for request_id in unfinished:
+            del self._calls[request_id]
+            self._post(call, call.requests[request_id].output())
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        call.fail(error)
+        self._abort(call)
+
+    def _fail_step(self, error: Exception) -> None:
         """A failed forward pass hits the calls in it. Any other failure hits them all."""
-        hit = [self.engine.branches.get(chunk.sequence) for chunk in self.engine.executing]
-        hit_ids = [each.request.request_id for each in hit if each] if hit else self._subscribers
-        for subscription in {self._subscribers.get(key) for key in hit_ids}:
-            if subscription:
-                self._abort(subscription, failure)
-
-    def _fail_all_if_stopped(self) -> None:
-        """It leaves the engine alone, which may be in any state."""
-        if self.stopped:
-            for subscription in set(self._subscribers.values()):
-                self._undelivered.append((subscription, EngineStoppedError(self.stopped)))
-            self._subscribers.clear()
+        hit = set(self._calls.values())
+        if chunks := self.engine.executing:
+            branches = [self.engine.branches.get(chunk.sequence) for chunk in chunks]
+            hit &= {self._calls.get(each.request.request_id) for each in branches if each}
+        for call in hit:
+            self._fail(call, error)

@@ -17,8 +17,8 @@ CACHED_TOKENS = 16_384  # enough to keep a common opening; the whole pool would 
 
 def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: JobReader) -> int:
     """Answer the lines that have no result yet. Returns how many were bad."""
-    scheduler = engine.scheduler
-    scheduler.blocks.pool.enough_idle = CACHED_TOKENS // scheduler.blocks.block_size
+    engine.limit_prefix_cache(CACHED_TOKENS)
+    window = engine.scheduler.max_num_seqs  # of waiting sequences: enough to fill any step
     counted = takewhile(lambda line: line.number < len(results.is_done), prompts)  # it may grow
     to_do = (line for line in counted if not results.is_done[line.number])
     # By request id: its line, that line's job, and the results that the job has so far.
@@ -39,6 +39,7 @@ def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: 
             return report(line, error)
         live.update(dict.fromkeys((each.request_id for each in job.requests), (line, job, {})))
         for request in job.requests:
+            request.final_only = True
             engine.enqueue(request, call_id=prompts)  # the whole file is one call
 
     def finish(result: RequestOutput) -> None:
@@ -54,10 +55,9 @@ def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: 
 
     with bar:
         while True:
-            while len(scheduler.waiting) < scheduler.max_num_seqs and (line := next(to_do, None)):
+            while len(engine.scheduler.waiting) < window and (line := next(to_do, None)):
                 start(line)
             if not live:
                 return num_bad
             for result in engine.step():
-                if result.finished:
-                    finish(result)
+                finish(result)

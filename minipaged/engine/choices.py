@@ -1,14 +1,12 @@
 """A request for `n` sampled answers, its choices: what each has generated, and when it stops."""
 
-import copy
 from dataclasses import dataclass
 
 from minipaged.engine.request import BaseRequest, Branch
 from minipaged.outputs import CompletionOutput, Logprobs, RequestOutput
-from minipaged.sampling.constraint import Constraint, MaskRules
 from minipaged.sampling.logprobs import PromptRow
 from minipaged.sampling.params import SamplingParams
-from minipaged.sampling.penalties import start_token_counts
+from minipaged.sampling.penalties import TokenCounts
 from minipaged.sampling.sampler import Sample, SamplingRow
 from minipaged.text.detokenizer import Detokenizer, with_token_texts
 from minipaged.text.output_text import OutputText
@@ -18,16 +16,18 @@ from minipaged.text.output_text import OutputText
 class Request(BaseRequest):
     params: SamplingParams
     seed: int
-    mask_rules: MaskRules | None = None
     hidden_stop_tokens: dict[int, str] | None = None  # special tokens that a stop string contains
 
     def __post_init__(self) -> None:
-        self.branches = [Choice(self, index) for index in range(self.params.n)]
+        self.branches = [self.new_choice(index) for index in range(self.params.n)]
         first, self.unforked = self.branches[0], self.branches[1:]
         first.sequence.seats = self.params.n
         self.prompt_logprobs: list[Logprobs | None] = [None]  # nothing predicts the first token
         if self.params.prompt_logprobs is not None and len(self.prompt_token_ids) > 1:
             first.sequence.wants_logits_from = 0
+
+    def new_choice(self, index: int) -> "Choice":
+        return Choice(self, index)
 
     def after_step(self) -> dict[Branch, list[Branch]]:
         if self.error:
@@ -57,22 +57,21 @@ class Request(BaseRequest):
 
 
 class Choice(Branch):
+    """Its tokens. `OutputText` makes them text, and `constrained.py` adds a grammar."""
+
     request: Request
 
     def __init__(self, request: Request, index: int) -> None:
         super().__init__(request, request.prompt_token_ids)
         params = request.params
         self.index = index
-        self.constraint = Constraint(request.mask_rules) if request.mask_rules else None
-        may_end_as = self.constraint.accepts if self.constraint else None
         self.text = OutputText(
             request.detokenizer(),
             params.stop,
             params.include_stop_str_in_output,
-            may_end_as,
             request.hidden_stop_tokens,
         )
-        self.counts = start_token_counts(params, request.prompt_token_ids)
+        self.counts = TokenCounts(params, request.prompt_token_ids) if params.has_penalty else None
         self.logprobs: list[Logprobs] = []
         self.cumulative_logprob = 0.0
         self._output: CompletionOutput | None = None  # kept, as a paused choice does not change
@@ -80,33 +79,15 @@ class Choice(Branch):
     def row_at(self, position: int) -> PromptRow | SamplingRow:
         """The logits at a position predict the token at the next."""
         request, params, token_ids = self.request, self.request.params, self.sequence.token_ids
-        num_generated = position + 1 - self.prompt_length
-        if num_generated < 0:
+        if position + 1 < self.prompt_length:
             return PromptRow(token_ids[position + 1], params.prompt_logprobs or 0)
         row = SamplingRow(params, token_ids, self.counts, position + 1, request.seed, self.index)
-        if self.constraint:
-            row.bitmask = self.constraint.bitmask()
-        elif num_generated < params.min_tokens:
-            row.banned = request.end_token_ids
+        self.rule_out_tokens(row)
         return row
 
-    def most_draft_tokens(self) -> int:
-        # A user's logits processor may have state, so it must not see tokens that get rejected.
-        if not self.num_generated or self.request.params.logits_processors:
-            return 0
-        return self.request.max_length - len(self.sequence) - 1  # the step draws one token more
-
-    def assuming(self, token_id: int) -> "Choice | None":
-        if token_id in self.request.end_token_ids:
-            return None
-        ahead = copy.copy(self)
-        if self.counts:
-            ahead.counts = self.counts.assuming(token_id)
-        if self.constraint:
-            ahead.constraint = self.constraint.assuming(token_id)
-            if ahead.constraint is None:
-                return None
-        return ahead
+    def rule_out_tokens(self, row: SamplingRow) -> None:
+        if row.position - self.prompt_length < row.params.min_tokens:
+            row.banned = self.request.end_token_ids
 
     def commit(self, samples: list[Sample]) -> None:
         """Append tokens until one ends the answer. An error fails this request and no other."""
@@ -119,33 +100,35 @@ class Choice(Branch):
             self.request.error = error
 
     def _append(self, sample: Sample) -> None:
-        request, params, token_id = self.request, self.request.params, sample.token_id
+        params, token_id = self.request.params, sample.token_id
         if sample.error:
             raise sample.error
         self.sequence.token_ids.append(token_id)
         if self.counts:
             self.counts.add(token_id)
-        if logprobs := sample.logprobs:
-            self.logprobs.append(with_token_texts(request.tokenizer, logprobs))
-            self.cumulative_logprob += logprobs[token_id].logprob
+        if sample.logprobs:
+            self.logprobs.append(with_token_texts(self.request.tokenizer, sample.logprobs))
+            self.cumulative_logprob += sample.logprobs[token_id].logprob
 
-        length, constraint = len(self.sequence.token_ids), self.constraint
-        is_last = length >= request.max_length
-        if token_id in request.end_token_ids and (not constraint or constraint.is_satisfied):
+        if self.is_end_token(token_id):
             if params.include_stop_str_in_output and not params.structured_outputs:
                 self.text.append(token_id, may_stop=False)
-            self._stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
-        elif stop := self.text.append(token_id, length - self.prompt_length >= params.min_tokens):
-            self._stop("stop", stop)
-        elif constraint and constraint.advance(token_id, is_last):
-            self._stop("stop", None)
-        elif is_last:
-            self._stop("length", None)
+            self.stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
+        elif stop_string := self.text.append(token_id, self.num_generated >= params.min_tokens):
+            self.stop("stop", stop_string)
+        else:
+            self.finish_if_no_token_can_follow()
 
-    def _stop(self, finish_reason: str, stop_reason: int | str | None) -> None:
+    def is_end_token(self, token_id: int) -> bool:
+        return token_id in self.request.end_token_ids
+
+    def finish_if_no_token_can_follow(self) -> None:
+        if len(self.sequence) >= self.request.max_length:
+            self.stop("length")
+
+    def stop(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
+        """Unlike an abort or an error, it releases the text that was held back."""
         self.text.flush()
-        if self.constraint:
-            self.constraint.release()
         self.finish(finish_reason, stop_reason)
 
     def commit_prompt_logprobs(self, entries: list[Logprobs]) -> None:

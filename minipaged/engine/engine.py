@@ -9,6 +9,7 @@ import torch
 from minipaged import checks
 from minipaged.engine.events import Stepped
 from minipaged.engine.executor import StepResult, execute
+from minipaged.engine.fair_scheduler import FairScheduler
 from minipaged.engine.fork_guard import refuse_if_forked
 from minipaged.engine.interrupts import defer_interrupts
 from minipaged.engine.request import BaseRequest, Branch
@@ -20,77 +21,97 @@ from minipaged.outputs import EngineStats, RequestOutput
 from minipaged.runner import Runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.sequence import Chunk, Sequence
-from minipaged.speculation.draft import Draft
-from minipaged.speculation.speculator import Speculator
 
 
 class Engine:
     """For one thread at a time. `api/shared_engine.py` lets many callers share it."""
 
-    def __init__(
-        self, validator: Validator, scheduler: Scheduler, runner: Runner, speculator: Speculator
-    ) -> None:
+    def __init__(self, validator: Validator, scheduler: Scheduler, runner: Runner) -> None:
         self.validator = validator
         self.scheduler = scheduler
         self.runner = runner
-        self.speculator = speculator  # it makes no drafts unless speculation is on
         self.listeners: list[Callable[[Stepped], None]] = []
         self.requests: dict[str, BaseRequest] = {}
         self.branches: dict[Sequence, Branch] = {}
-        self.advanced: dict[str, BaseRequest] = {}  # since outputs were last handed out
         self.executing: list[Chunk] = []  # after a failure, these are the chunks that it hit
+        self._advanced: dict[str, BaseRequest] = {}  # since outputs were last handed out
         self._aborts: list[str] = []
+        self._newest_call: Hashable = None
+        self._moves: list[Move] = []  # of this step, for the listeners
         self._step_start = 0.0
         self._is_busy = self._is_closed = False
 
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
+    ) -> None:
+        """Queue a request as a call of its own, or raise ValueError and queue nothing."""
+        self.enqueue(self.validator.make_request(request_id, prompt, params))
+
+    def enqueue(self, request: BaseRequest, call_id: Hashable = None) -> None:
+        """Requests with one `call_id` are one call to the scheduler. By default, each is a call."""
+        if self._is_closed:
+            raise ValueError("This LLM is closed. Make a new one.")
+        if request.request_id in self.requests:
+            raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
+        call_id = object() if call_id is None else call_id
+        with self._busy():
+            if self.requests and call_id != self._newest_call and type(self.scheduler) is Scheduler:
+                self.scheduler = FairScheduler(self.scheduler)  # two calls must share the steps
+            first = request.branches[0]
+            first.sequence.call_id = self._newest_call = call_id
+            self.requests[request.request_id] = request
+            self.branches[first.sequence] = first
+            self.scheduler.add(first.sequence)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.requests or self._advanced)
+
     def step(self) -> list[RequestOutput]:
         """Run one forward pass. Returns the whole output so far of each request that advanced."""
-        self.run_step()
-        outputs = [request.output() for request in list(self.advanced.values())]
-        self.advanced.clear()
-        return outputs
-
-    def run_step(self) -> None:
         refuse_if_forked()
         with self._busy(), torch.no_grad():
-            self.executing, self._step_start = [], time.monotonic()
-            chunks = self.scheduler.schedule()
-            moves = self.scheduler.blocks.take_moves()
-            self.runner.mover.move(moves)
-            if chunks:
-                self.executing = chunks
-                with self.speculator.drafting(chunks, self.branches) as drafts:
-                    self._commit(chunks, moves, self._execute(chunks, drafts))
+            if chunks := self._schedule():
+                result = self._execute(chunks)
+                self._commit(chunks, result)
+        outputs = [request.output() for request in list(self._advanced.values())]
+        self._advanced.clear()
+        return outputs
 
-    def _execute(self, chunks: list[Chunk], drafts: dict[Sequence, Draft]) -> StepResult:
-        with defer_interrupts(unless_repeated=True):  # a user's logits processor may never return
-            result = execute(
-                chunks, self.branches, self.runner, self.scheduler.max_num_seqs, drafts
-            )
+    def _schedule(self) -> list[Chunk]:
+        self.executing, self._step_start = [], time.monotonic()
+        chunks = self.scheduler.schedule()
+        self._moves = self.scheduler.blocks.take_moves()
+        if self._moves:  # copy-on-write, or swap
+            self.runner.mover.move(self._moves)
+        self.executing = chunks
+        return chunks
+
+    def _execute(self, chunks: list[Chunk]) -> StepResult:
+        return execute(chunks, self.branches, self.runner, self.scheduler.max_num_seqs)
+
+    def _commit(self, chunks: list[Chunk], result: StepResult) -> None:
         self.executing = []
-        return result
-
-    def _commit(self, chunks: list[Chunk], moves: list[Move], result: StepResult) -> None:
         for branch, entries in result.prompt_logprobs.items():
             branch.commit_prompt_logprobs(entries)
-        advanced: dict[str, BaseRequest] = {}
         for branch, samples in result.samples.items():
             branch.commit(samples)
-            advanced[branch.request.request_id] = branch.request
-        self.advanced |= advanced
         for chunk in chunks:
             # A sequence's newest token has no K/V yet, except in a beam that is waiting to get one.
-            known = len(chunk.sequence.token_ids)
-            self.scheduler.mark_computed(chunk, known if chunk.sequence.is_held else known - 1)
+            sequence = chunk.sequence
+            most = len(sequence) if sequence.is_held else len(sequence) - 1
+            self.scheduler.mark_computed(sequence, min(chunk.end, most))
 
-        forks = self._fork(advanced.values())
-        sampled, preempted = result.samples.keys(), self.scheduler.preempted
-        event = Stepped(chunks, self.branches, sampled, moves, forks, preempted, self._step_start)
+        requests = dict.fromkeys(branch.request for branch in result.samples)
+        forks = self._fork(requests)
+        sampled = result.samples.keys()
+        event = Stepped(chunks, self.branches, sampled, self._moves, forks, self._step_start)
         try:
             for listener in self.listeners:
                 listener(event)
         finally:
-            for request in advanced.values():
+            for request in requests:
+                if request.finished or not request.final_only:
+                    self._advanced[request.request_id] = request
                 if request.just_finished:
                     self._free_finished(request)
 
@@ -98,39 +119,26 @@ class Engine:
         """Samples split off, and beams are selected. Returns each parent's children."""
         forks: dict[Branch, list[Branch]] = {}
         for request in requests:
-            if new := request.after_step():
-                self.branches |= {child.sequence: child for each in new.values() for child in each}
-                self.scheduler.fork({p.sequence: [c.sequence for c in new[p]] for p in new})
-                forks |= new
+            forks |= request.after_step()
+        sequences = {}
+        for parent, children in forks.items():
+            sequences[parent.sequence] = [child.sequence for child in children]
+            self.branches |= {child.sequence: child for child in children}
+        if sequences:
+            self.scheduler.fork(sequences)
         return forks
 
     def _free_finished(self, request: BaseRequest) -> None:
         for branch in request.just_finished:
-            if self.branches.pop(branch.sequence, None):  # unless it was never forked
-                self.scheduler.remove(branch.sequence)
-                self.speculator.forget(branch.sequence)
+            if branch.sequence in self.branches:  # unless it was never forked
+                self._remove(branch.sequence)
         request.just_finished.clear()
         if request.finished:
             del self.requests[request.request_id]
 
-    def add_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
-    ) -> None:
-        """Queue a request, or raise ValueError and queue nothing."""
-        self.enqueue(self.validator.make_request(request_id, prompt, params))
-
-    @defer_interrupts()
-    def enqueue(self, request: BaseRequest, call_id: Hashable = None) -> None:
-        """Requests with one `call_id` are one call to the scheduler. By default, each is a call."""
-        if self._is_closed:
-            raise ValueError("This LLM is closed. Make a new one.")
-        if request.request_id in self.requests:
-            raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
-        self.requests[request.request_id] = request
-        first = request.branches[0]
-        first.sequence.call_id = object() if call_id is None else call_id
-        self.branches[first.sequence] = first
-        self.scheduler.add(first.sequence)
+    def _remove(self, sequence: Sequence) -> None:
+        del self.branches[sequence]
+        self.scheduler.remove(sequence)
 
     @defer_interrupts()
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -139,43 +147,45 @@ class Engine:
             checks.reject("request_ids", "a string or a list of strings", request_ids)
         self._aborts += [request_ids] if isinstance(request_ids, str) else request_ids
         if not self._is_busy:
-            with self._busy():
-                pass  # the aborts are carried out as this block ends
+            self._carry_out_aborts()
+
+    def _carry_out_aborts(self) -> None:
+        self._is_busy = True
+        try:
+            while self._aborts:
+                request_id = self._aborts.pop()
+                self._advanced.pop(request_id, None)
+                if request := self.requests.get(request_id):
+                    request.finish_all("abort")
+                    self._free_finished(request)
+        finally:
+            self._is_busy = False
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
         """Ctrl-C and aborts wait for the end. A listener, or the garbage collector, may abort."""
         with defer_interrupts():
-            self._is_busy = True
+            was_busy, self._is_busy = self._is_busy, True
             try:
                 yield
             finally:
-                try:
-                    while self._aborts:
-                        self._abort(self._aborts.pop())
-                finally:
-                    self._is_busy = False
-
-    def _abort(self, request_id: str) -> None:
-        self.advanced.pop(request_id, None)
-        if request := self.requests.get(request_id):
-            request.finish_all("abort")
-            self._free_finished(request)
-
-    def has_unfinished_requests(self) -> bool:
-        return bool(self.requests or self.advanced)
+                self._is_busy = was_busy
+                if not was_busy and self._aborts:
+                    self._carry_out_aborts()
 
     @defer_interrupts()
     def reset_prefix_cache(self) -> None:
         self.scheduler.blocks.reset_prefix_cache()
-        self.speculator.reset_prefix_cache()
+
+    def limit_prefix_cache(self, num_tokens: int) -> None:
+        """Keep about so many tokens of finished requests, rather than fill the pool with them."""
+        self.scheduler.blocks.limit_prefix_cache(num_tokens)
 
     def stats(self) -> EngineStats:
-        return collect_stats(self.scheduler, self.runner, self.speculator)
+        return collect_stats(self.scheduler, self.runner)
 
     @defer_interrupts()
     def close(self) -> None:
         self.abort_request(list(self.requests))
         self.runner.close()
-        self.speculator.close()
         self._is_closed = True

@@ -1,9 +1,8 @@
 """What the engine tells its listeners."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from minipaged.engine.fairness import Preemption
 from minipaged.engine.request import Branch
 from minipaged.memory.manager import Move
 from minipaged.sequence import Chunk, Sequence
@@ -21,5 +20,4 @@ class Stepped:
     advanced: Collection[Branch]  # those that sampled
     moves: list[Move]  # made before the forward pass
     forks: Mapping[Branch, list[Branch]]  # made after it: parent -> children
-    preempted: list[Preemption] = field(default_factory=list)  # while scheduling, in order
-    start_time: float = 0.0  # by `time.monotonic`
+    start_time: float  # by `time.monotonic`

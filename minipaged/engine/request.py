@@ -18,6 +18,7 @@ class BaseRequest:
     end_token_ids: frozenset[int]  # the model's own and the caller's stop tokens
     tokenizer: Tokenizer | None
     cache_salt: str | None = None
+    final_only: bool = False  # `step` returns its output only once it has finished
     arrival_time: float = field(default_factory=time.monotonic)
     error: Exception | None = None
     branches: list[Any] = field(default_factory=list)
@@ -69,13 +70,6 @@ class Branch:
 
     def row_at(self, position: int) -> Any:
         """What it wants from the logits at this position. Changes nothing."""
-        raise NotImplementedError
-
-    def most_draft_tokens(self) -> int:
-        return 0
-
-    def assuming(self, token_id: int) -> "Branch | None":
-        """A copy that draws as it would after this token. None if no token could follow that."""
         raise NotImplementedError
 
     def commit(self, samples: list[Any]) -> None:

@@ -3,16 +3,15 @@
 from minipaged.engine.scheduler import Scheduler
 from minipaged.outputs import EngineStats
 from minipaged.runner import Runner
-from minipaged.speculation.speculator import Speculator
 
 
-def collect_stats(scheduler: Scheduler, runner: Runner, speculator: Speculator) -> EngineStats:
+def collect_stats(scheduler: Scheduler, runner: Runner) -> EngineStats:
     blocks = scheduler.blocks
-    seated = scheduler.num_seated
+    seated = min(len(scheduler.running), scheduler.max_num_seqs)
     return EngineStats(
         num_blocks=blocks.pool.num_blocks,
         block_size=blocks.block_size,
-        bytes_per_block=runner.bytes_per_block + speculator.bytes_per_block,
+        bytes_per_block=runner.bytes_per_block,
         used_blocks=blocks.pool.num_used,
         peak_used_blocks=blocks.pool.peak_used,
         running=seated,
@@ -21,6 +20,4 @@ def collect_stats(scheduler: Scheduler, runner: Runner, speculator: Speculator) 
         prefix_hit_tokens=scheduler.prefix_hit_tokens,
         swaps=blocks.swaps,
         copies=blocks.copies,
-        draft_tokens=speculator.draft_tokens,
-        accepted_tokens=speculator.accepted_tokens,
     )

@@ -9,7 +9,7 @@ from typing import Any
 from minipaged import checks
 from minipaged.engine.beams import BeamRequest
 from minipaged.engine.choices import Request
-from minipaged.engine.mask_rules import make_mask_rules
+from minipaged.engine.constrained import ConstrainedRequest, make_mask_rules
 from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.tokenizer import Tokenizer, encode
@@ -55,14 +55,17 @@ class Validator:
         params = self.check_params(params)
         fields = self._common_fields(request_id, prompt, params.max_tokens, params.ignore_eos)
         fields["end_token_ids"] |= frozenset(params.stop_token_ids or ())
-        mask_rules = make_mask_rules(
+        fields["hidden_stop_tokens"] = self._hidden_stop_tokens(params)
+        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
+            return Request(**fields, params=params, seed=self._choose_seed(params))
+        rules = make_mask_rules(
             params, fields["end_token_ids"], self.tokenizer, self.grammars, self.vocab_size
         )
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        hidden = self._hidden_stop_tokens(params)
-        return Request(
-            **fields, params=params, seed=seed, mask_rules=mask_rules, hidden_stop_tokens=hidden
-        )
+        seed = self._choose_seed(params)
+        return ConstrainedRequest(**fields, params=params, seed=seed, mask_rules=rules)
+
+    def _choose_seed(self, params: SamplingParams) -> int:
+        return self._seeds.getrandbits(64) if params.seed is None else params.seed
 
     def make_beam_request(
         self, request_id: str, prompt: Prompt, params: BeamSearchParams

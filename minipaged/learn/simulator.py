@@ -160,7 +160,7 @@ def simulate(
         now += seconds
         for chunk in chunks:
             sequence, (arrived, prompt, answer) = chunk.sequence, requests[chunk.sequence]
-            scheduler.mark_computed(chunk)
+            scheduler.mark_computed(sequence, chunk.end)
             sequence.token_ids.append(0)
             if scheduler.waiting:
                 held = set_aside(sequence)

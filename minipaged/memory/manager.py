@@ -133,6 +133,10 @@ class BlockManager:
         self.cache.clear()
         self.pool.empty_idle_blocks()
 
+    def limit_prefix_cache(self, num_tokens: int) -> None:
+        """Beyond this, cached blocks are evicted rather than new memory being touched."""
+        self.pool.enough_idle = num_tokens // self.block_size
+
     def _allocate(self) -> int:
         block = self.pool.allocate()
         self.cache.forget(block)  # if it was idle, this is its eviction

@@ -15,7 +15,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.peak_used = 0
-        self.enough_idle = num_blocks  # a batch file lowers this, to keep its memory flat
+        self.enough_idle = num_blocks  # with so many idle, evict one rather than touch a new one
         self._references: dict[int, int] = {}
         self._empty: list[int] = []
         self.num_touched = 0

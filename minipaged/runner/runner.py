@@ -42,7 +42,8 @@ class Runner:
 
     def close(self) -> None:
         """Give back the weights and the pool."""
-        vars(self).pop("model", None)  # unlike `del`, it may be done twice
+        if hasattr(self, "model"):  # it may be closed twice
+            del self.model
         self.caches.clear()
         self.mover = Mover(self.backend, [])
 

@@ -24,7 +24,8 @@ NO_FORCING = '\n%llguidance {"no_forcing": true}'
 # llguidance needs an end token. It gets one of its own, since a request can have none, or many.
 END_OF_GRAMMAR = "<|end of grammar|>"
 
-# A program that compiles a grammar on a small stack. If that survives, so will our own threads.
+# A long chain of rules can overflow llguidance's stack, which kills the process. This program
+# compiles a grammar on a small stack. If that survives, so will our own threads.
 _TRIAL = """
 import sys, threading, llguidance
 threading.stack_size(2**20)

@@ -59,6 +59,10 @@ class SamplingParams:
         self._copy_collections()
         self._copy_constraints()
 
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     def _copy_collections(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
         if not all(isinstance(string, str) and string for string in self.stop):

@@ -19,8 +19,9 @@ Amounts = tuple[ndarray, ndarray]  # for one row of logits: token ids, and an am
 class TokenCounts:
     """The distinct tokens of one sequence. Adding one is cheap, so no step reads the context."""
 
-    def __init__(self, prompt: list[int]) -> None:
-        self.seen = array("i", sorted(set(prompt)))  # an `array` can grow, and is copied as bytes
+    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
+        counted = set(prompt) if params.repetition_penalty != 1 else ()
+        self.seen = array("i", sorted(counted))  # an `array` can grow, and is copied as bytes
         self._from_prompt = len(self.seen)
         self.in_output = array("q")
         self.times_in_output = array("q")
@@ -39,18 +40,15 @@ class TokenCounts:
     def assuming(self, token_id: int) -> "TokenCounts":
         """A copy that has also counted a draft token."""
         ahead = copy.copy(self)
-        vars(ahead).update({name: copy.copy(value) for name, value in vars(self).items()})
+        ahead.seen = copy.copy(self.seen)
+        ahead.in_output = copy.copy(self.in_output)
+        ahead.times_in_output = copy.copy(self.times_in_output)
+        ahead._index = copy.copy(self._index)
         ahead.add(token_id)
         return ahead
 
 
 PenalisedRows = dict[int, tuple[SamplingParams, TokenCounts]]  # by row, in rising order
-
-
-def start_token_counts(params: SamplingParams, prompt: list[int]) -> TokenCounts | None:
-    if params.repetition_penalty != 1:
-        return TokenCounts(prompt)
-    return TokenCounts([]) if params.presence_penalty or params.frequency_penalty else None
 
 
 def apply_logit_bias(

@@ -52,10 +52,10 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
     scored = [i for i, row in enumerate(rows) if row.params.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1) if scored else None
 
-    biases = {i: row.params.logit_bias for i, row in enumerate(rows) if row.params.logit_bias}
-    apply_logit_bias(logits, biases, backend)
-    counted = {i: (row.params, row.counts) for i, row in enumerate(rows) if row.counts}
-    apply_penalties(logits, counted, backend)
+    if biases := {i: row.params.logit_bias for i, row in enumerate(rows) if row.params.logit_bias}:
+        apply_logit_bias(logits, biases, backend)
+    if counted := {i: (row.params, row.counts) for i, row in enumerate(rows) if row.counts}:
+        apply_penalties(logits, counted, backend)
     apply_bans_and_masks(rows, logits, backend)
     errors: dict[int, Exception] = {}
     for i, row in enumerate(rows):
@@ -81,7 +81,8 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
 
 def apply_bans_and_masks(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> None:
     bans = {i: dict.fromkeys(row.banned, -math.inf) for i, row in enumerate(rows) if row.banned}
-    apply_logit_bias(logits, dict(bans), backend)
+    if bans:
+        apply_logit_bias(logits, dict(bans), backend)
     masks = {i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask}
     if masks:
         masked, bitmasks = np.array(list(masks), np.int64), np.stack(list(masks.values()))

@@ -6,7 +6,7 @@ from importlib.resources import files
 from itertools import chain, islice
 from typing import Any
 
-from minipaged.engine.scheduler import Scheduler
+from minipaged.engine.engine import Engine
 from minipaged.sequence import Sequence
 from minipaged.trace.trace import COLOURS
 
@@ -27,8 +27,8 @@ def live_page() -> str:
 class PoolView:
     """Of a large pool, it shows the blocks that were held most recently."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.blocks = scheduler, scheduler.blocks
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.blocks = engine, engine.scheduler.blocks
         count = min(
             self.blocks.pool.num_blocks, MOST_SLOTS_DRAWN // max(16, self.blocks.block_size)
         )
@@ -51,7 +51,8 @@ class PoolView:
 
     def snapshot(self, viewer: str = "") -> dict[str, Any]:
         """Call between steps. The viewer's own blocks are the first to be shown."""
-        pool, running, count = self.blocks.pool, self.scheduler.running, len(self.shown)
+        pool, running, count = self.blocks.pool, self.engine.scheduler.running, len(self.shown)
+        stats = self.engine.stats()
         own = self._blocks_of(viewer)
         held = dict.fromkeys(chain(own, *(sequence.block_table for sequence in running)))
         for block in islice(held, count):
@@ -74,8 +75,8 @@ class PoolView:
             "block_size": self.blocks.block_size,
             "num_blocks": pool.num_blocks,
             "held": pool.num_used,
-            "running": self.scheduler.num_seated,
-            "waiting": self.scheduler.seats_wanted - self.scheduler.num_seated,
+            "running": stats.running,
+            "waiting": stats.waiting,
             "blocks": sorted(self.shown),
             "references": {block: pool.reference_count(block) for block in self.shown},
             "cached": [block for block in self.shown if block in self.blocks.cache],

@@ -10,21 +10,14 @@ tokens are those of an engine that does not speculate, greedy or not. That is ex
 not depend on the batch. On other back ends, a near tie may fall the other way, as in any batch.
 """
 
+import copy
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
+from minipaged.engine.choices import Choice
+from minipaged.engine.constrained import ConstrainedChoice
 from minipaged.sampling.sampler import Sample
 from minipaged.sequence import Sequence
-
-
-class Draftable(Protocol):
-    """What speculation needs from one of the engine's branches."""
-
-    sequence: Sequence
-
-    def most_draft_tokens(self) -> int: ...
-    def assuming(self, token_id: int) -> "Draftable | None": ...
-    def row_at(self, position: int) -> Any: ...
 
 
 class Guess(NamedTuple):
@@ -34,24 +27,26 @@ class Guess(NamedTuple):
 
 
 class Draft:
-    def __init__(self, answer: Draftable, most_tokens: int) -> None:
-        self.sequence = answer.sequence
-        self.num_known = len(answer.sequence)
+    """While the step is executed, it stands in for its choice."""
+
+    def __init__(self, choice: Choice, most_tokens: int) -> None:
+        self.request, self.sequence = choice.request, choice.sequence
+        self.num_known = len(choice.sequence)
         self.most_tokens = most_tokens
         self.token_ids: list[int] = []
         self.chance = 1.0  # that all of them are accepted
-        self.answers = [answer]  # as it would be after 0, 1, 2... of them: its penalties and mask
+        self.choices = [choice]  # as it would be after 0, 1, 2... of them: its penalties and mask
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def append(self, token_id: int, chance: float, answer: Draftable) -> None:
+    def append(self, token_id: int, chance: float, choice: Choice) -> None:
         self.token_ids.append(token_id)
         self.chance *= chance
-        self.answers.append(answer)
+        self.choices.append(choice)
 
     def row_at(self, position: int) -> Any:
-        return self.answers[position + 1 - self.num_known].row_at(position)
+        return self.choices[position + 1 - self.num_known].row_at(position)
 
     def verify(self, samples: list[Sample]) -> list[Sample]:
         """The samples up to the first that differs from the draft. That one is right too."""
@@ -68,6 +63,29 @@ class Proposer(Hashable, Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has ended."""
+
+
+def room_for_draft(choice: Choice) -> int:
+    """The most tokens that may be guessed for it."""
+    # A user's logits processor may have state, so it must not see tokens that get rejected.
+    if not choice.num_generated or choice.request.params.logits_processors:
+        return 0
+    return choice.request.max_length - len(choice.sequence) - 1  # the step draws one token more
+
+
+def assuming(choice: Choice, token_id: int) -> Choice | None:
+    """A copy that draws as it would after this token. None if no token could follow that."""
+    if token_id in choice.request.end_token_ids:
+        return None
+    ahead = copy.copy(choice)
+    if choice.counts:
+        ahead.counts = choice.counts.assuming(token_id)
+    if isinstance(ahead, ConstrainedChoice):
+        constraint = ahead.constraint.assuming(token_id)
+        if constraint is None:
+            return None
+        ahead.constraint = constraint
+    return ahead
 
 
 def common_length(first: list[int], second: list[int]) -> int:

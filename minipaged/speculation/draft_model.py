@@ -18,7 +18,7 @@ from minipaged.runner import Runner
 from minipaged.sampling.sampler import GREEDY_BELOW, sample
 from minipaged.sequence import Chunk, Sequence
 from minipaged.speculation.costs import PassTime
-from minipaged.speculation.draft import Draft, Guess, common_length
+from minipaged.speculation.draft import Draft, Guess, common_length, room_for_draft
 
 # How often a guess is right, if the draft model gave it a probability under 0.2, under 0.4, ...
 PRIORS = (0.15, 0.4, 0.6, 0.8, 0.97)
@@ -35,17 +35,16 @@ class DraftModelProposer:
         runner: Runner,
         pass_time: PassTime,
         target_seconds: float,
-        target_blocks: BlockManager,
+        enable_prefix_caching: bool,
         target_vocab_size: int,
         max_length: int,
         token_budget: int,
     ) -> None:
         self.runner, self.pass_time = runner, pass_time
         self.target_seconds = target_seconds  # of the target's decode step
-        self.target_pool, self.target_vocab_size = target_blocks.pool, target_vocab_size
+        self.target_vocab_size = target_vocab_size
         self.max_length, self.token_budget = max_length, token_budget
-        caching = target_blocks.enable_prefix_caching
-        self.blocks = BlockManager(runner.num_blocks, runner.block_size, caching)
+        self.blocks = BlockManager(runner.num_blocks, runner.block_size, enable_prefix_caching)
         self.followers: dict[Sequence, Follower] = {}
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
@@ -86,7 +85,6 @@ class DraftModelProposer:
 
     def _schedule(self, drafts: list[Draft]) -> dict[Draft, Chunk]:
         """A follower that is far behind takes several steps to catch up, like a long prompt."""
-        self.blocks.pool.enough_idle = self.target_pool.enough_idle
         chunks, budget = {}, self.token_budget
         being_filled: set[BlockKey | None] = set()
         for draft in drafts:
@@ -103,7 +101,7 @@ class DraftModelProposer:
 
     def _can_pay(self, follower: Follower, draft: Draft) -> bool:
         """Catching up on a long prompt may cost more than drafts could save a short answer."""
-        could_save = draft.answers[0].most_draft_tokens() * self.target_seconds / 2
+        could_save = room_for_draft(draft.choices[0]) * self.target_seconds / 2
         return self.pass_time(len(follower) - follower.num_computed) < could_save
 
     def _follow(self, draft: Draft) -> Follower:

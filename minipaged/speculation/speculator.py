@@ -6,22 +6,26 @@ ordinary token or gone, so no sequence is ever preempted, swapped or forked with
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
+from minipaged.engine.choices import Choice
+from minipaged.engine.request import Branch
 from minipaged.memory.manager import BlockManager
 from minipaged.sequence import Chunk, Sequence
 from minipaged.speculation.acceptance import Acceptance
 from minipaged.speculation.costs import PassTime, StepEstimate
-from minipaged.speculation.draft import Draft, Draftable, Guess, Proposer, common_length
-from minipaged.speculation.draft_model import DraftModelProposer
+from minipaged.speculation.draft import (
+    Draft,
+    Guess,
+    Proposer,
+    assuming,
+    common_length,
+    room_for_draft,
+)
 
 BEST_CHANCE = 0.95  # if even such a guess would not pay, the batch is too large to look for one
 PROPOSER_PRIOR = 0.7  # that a guess will be right, before it has been made
-UNMEASURED = PassTime(1.0, 0.0)  # rows are free, so every likely guess is verified
-
-Guesses = dict[Draft, list[tuple[Proposer, Guess]]]  # the last of each may not be in its draft
 
 
 class Speculator:
@@ -31,48 +35,47 @@ class Speculator:
         self,
         blocks: BlockManager,
         token_budget: int,
-        proposers: Iterable[Proposer] = (),
-        longest_draft: int = 0,
-        pass_time: PassTime = UNMEASURED,
+        proposers: list[Proposer],
+        longest_draft: int,
+        pass_time: PassTime,
     ) -> None:
-        self.proposers = list(proposers)
+        self.proposers = proposers
         self.blocks = blocks
         self.token_budget = token_budget
         self.longest_draft = longest_draft
         self.pass_time = pass_time
         self.acceptance: dict[Sequence, Acceptance] = defaultdict(Acceptance)
         self.draft_tokens = self.accepted_tokens = 0
+        # Of this step. The last guess for each draft may not have been added to it.
+        self._guesses: dict[Draft, list[tuple[Proposer, Guess]]] = {}
 
-    @contextmanager
-    def drafting(
-        self, chunks: list[Chunk], answers: Mapping[Sequence, Draftable]
-    ) -> Iterator[dict[Sequence, Draft]]:
-        """Lengthen the chunks by their drafts. Execute and commit them inside this block."""
-        guesses: Guesses = {}
-        try:
-            if self.proposers:
-                self._propose(chunks, answers, guesses)
-            drafts = {draft.sequence: draft for draft in guesses if draft.token_ids}
-            for chunk in chunks:
-                if drafts and (draft := drafts.get(chunk.sequence)):
-                    chunk.draft_ids, chunk.end = tuple(draft.token_ids), chunk.end + len(draft)
-            yield drafts
-        finally:
-            for draft, made in guesses.items():
-                self.blocks.trim(draft.sequence)
-                self._score(draft, made)
+    def add_drafts(
+        self, chunks: list[Chunk], branches: Mapping[Sequence, Branch]
+    ) -> dict[Sequence, Draft]:
+        """Lengthen chunks by their drafts. However the step ends, call `roll_back` after it."""
+        self._propose(chunks, branches)
+        drafts = {draft.sequence: draft for draft in self._guesses if draft.token_ids}
+        for chunk in chunks:
+            if draft := drafts.get(chunk.sequence):
+                chunk.draft_ids, chunk.end = tuple(draft.token_ids), chunk.end + len(draft)
+        return drafts
 
-    def _propose(
-        self, chunks: list[Chunk], answers: Mapping[Sequence, Draftable], guesses: Guesses
-    ) -> None:
-        rows = sum(map(len, chunks))
+    def roll_back(self) -> None:
+        """Give back the blocks of rejected tokens, and learn which guesses were right."""
+        guesses, self._guesses = self._guesses, {}
+        for draft, made in guesses.items():
+            self.blocks.trim(draft.sequence)
+            self._score(draft, made)
+
+    def _propose(self, chunks: list[Chunk], branches: Mapping[Sequence, Branch]) -> None:
+        rows, guesses = sum(map(len, chunks)), self._guesses
         step = StepEstimate(self.pass_time, rows, tokens=rows)
         if not step.gains_from_a_row(BEST_CHANCE):
             return
         for chunk in chunks:
-            answer, is_decode = answers[chunk.sequence], chunk.start == len(chunk.sequence) - 1
-            if is_decode and (most := min(answer.most_draft_tokens(), self.longest_draft)):
-                guesses[Draft(answer, most)] = []
+            choice, is_decode = branches[chunk.sequence], chunk.start == len(chunk.sequence) - 1
+            if is_decode and isinstance(choice, Choice) and (room := room_for_draft(choice)):
+                guesses[Draft(choice, min(room, self.longest_draft))] = []
                 self.acceptance[chunk.sequence].fade()
 
         for proposer in self.proposers:
@@ -107,10 +110,10 @@ class Speculator:
         chance = self.acceptance[draft.sequence].chance(guess.kind, guess.prior)
         if not step.gains_from_a_row(draft.chance * chance):
             return False
-        answer = draft.answers[-1].assuming(guess.token_id)
-        if not answer or not self.blocks.reserve(draft.sequence, draft.num_known + len(draft) + 1):
+        ahead = assuming(draft.choices[-1], guess.token_id)
+        if not ahead or not self.blocks.reserve(draft.sequence, draft.num_known + len(draft) + 1):
             return False
-        draft.append(guess.token_id, chance, answer)
+        draft.append(guess.token_id, chance, ahead)
         step.add_row(draft.chance)
         return True
 
@@ -133,18 +136,3 @@ class Speculator:
         self.acceptance.pop(sequence, None)
         for proposer in self.proposers:
             proposer.forget(sequence)
-
-    def reset_prefix_cache(self) -> None:
-        for model in self._draft_models():
-            model.blocks.reset_prefix_cache()
-
-    def close(self) -> None:
-        for model in self._draft_models():
-            model.runner.close()
-
-    @property
-    def bytes_per_block(self) -> int:
-        return sum(model.runner.bytes_per_block for model in self._draft_models())
-
-    def _draft_models(self) -> list[DraftModelProposer]:
-        return [each for each in self.proposers if isinstance(each, DraftModelProposer)]

@@ -53,10 +53,12 @@ class DraftModel:
 
 
 def open_draft_model(
-    config: EngineConfig, target: Pretrained, tokenizer: Tokenizer | None, device: torch.device
-) -> DraftModel | None:
-    if not config.speculation or (model := config.speculation.model) is None:
-        return None
+    model: Any,
+    config: EngineConfig,
+    target: Pretrained,
+    tokenizer: Tokenizer | None,
+    device: torch.device,
+) -> DraftModel:
     with explain_failure(REFUSAL):
         pretrained = Pretrained.open(model, None, config.trust_remote_code)
     if difference := vocabulary_difference(pretrained, target, tokenizer):
@@ -107,15 +109,13 @@ def _find_tokenizer(pretrained: Pretrained) -> Any:
 
 
 def start_speculator(
-    speculation: SpeculativeConfig | None,
+    speculation: SpeculativeConfig,
     draft: DraftModel | None,
     runner: Runner,
     blocks: BlockManager,
     token_budget: int,
     max_model_len: int,
 ) -> Speculator:
-    if speculation is None:
-        return Speculator(blocks, token_budget)
     shortest, longest = speculation.lookup_sizes
     proposers: list[Proposer] = [NgramProposer(shortest, longest)]
     pass_time = measure_pass_time(runner, token_budget)
@@ -127,10 +127,10 @@ def start_speculator(
                 config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
             )
         own_time = measure_pass_time(own, token_budget)
-        vocab_size = runner.model.shape.vocab_size
+        caching, vocab_size = blocks.enable_prefix_caching, runner.model.shape.vocab_size
         proposers.append(
             DraftModelProposer(
-                own, own_time, pass_time(1), blocks, vocab_size, max_length, token_budget
+                own, own_time, pass_time(1), caching, vocab_size, max_length, token_budget
             )
         )
         share = own_time(1) / pass_time(1)

@@ -13,12 +13,10 @@ class OutputText:
         detokenizer: Detokenizer | None,
         stops: Iterable[str] | None,
         include_stop: bool,
-        may_end_as: Callable[[str], bool] | None = None,
         hidden_tokens: Mapping[int, str] | None = None,
     ) -> None:
-        """A stop string is passed over if `may_end_as` refuses the text that it would leave.
+        """`hidden_tokens` are special tokens which the text leaves out, but stop strings contain.
 
-        `hidden_tokens` are special tokens which the text leaves out, but stop strings contain.
         Each is matched as a marker: a surrogate, which decoded text never holds.
         """
         self.visible = ""
@@ -33,7 +31,8 @@ class OutputText:
                 marked = marked.replace(text, self._markers[token_id])
             self._stops[marked] = stop
         self._include_stop = include_stop
-        self._may_end_as = may_end_as
+        # A stop string is passed over if this refuses the text that it would leave.
+        self.may_end_as: Callable[[str], bool] = lambda text: True
 
     def append(self, token_id: int, may_stop: bool) -> str | None:
         """Add a token. Returns the stop string that it completes, if any."""
@@ -52,7 +51,7 @@ class OutputText:
             final = (
                 self.visible + self._unmarked(text[:start]) + (stop if self._include_stop else "")
             )
-            if self._may_end_as is None or self._may_end_as(final):
+            if self.may_end_as(final):
                 self.visible, self._held, self._detokenizer = final, "", None
                 return stop
         safe = next(i for i in range(len(text) + 1) if i == len(text) or self._may_begin(text[i:]))

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from minipaged.engine.fairness import Preemption
 from minipaged.memory.swap import SwappingBlockManager
 from minipaged.sequence import blocks_for
+from minipaged.trace.preemptions import Preemption, note_preemption
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest, letter
 
 if TYPE_CHECKING:
@@ -23,10 +23,12 @@ def record(llm: "LLM") -> Iterator[Trace]:
     """Record every step that runs inside the block. The trace is complete after it."""
     recorder = Recorder(llm.engine)
     llm.engine.listeners.append(recorder.on_step)
+    llm.engine.scheduler.preemption_listeners.append(recorder.on_preemption)
     try:
         yield recorder.trace
     finally:
         llm.engine.listeners.remove(recorder.on_step)
+        llm.engine.scheduler.preemption_listeners.remove(recorder.on_preemption)
         recorder.finish()
 
 
@@ -39,13 +41,20 @@ class Recorder:
         # Requests may be under way already, and each step is told against the one before.
         self.previous = {n: self._row(choice, None, False) for choice, n in self.numbers.items()}
         self.touched: set[int] = set()
+        self.preempted: dict[Sequence, Preemption] = {}  # since the last frame
+
+    def on_preemption(self, victim: "Sequence", needed_by: "Sequence | None") -> None:
+        self.preempted[victim] = note_preemption(self.engine.scheduler, victim, needed_by)
 
     def on_step(self, event: "Stepped") -> None:
         scheduler = self.engine.scheduler
         for choice in event.choices.values():
             self.numbers.setdefault(choice, len(self.numbers))
         chunks = {chunk.sequence: chunk for chunk in event.chunks}
-        preempted = {each.victim: each for each in event.preempted}
+        # One from a step that failed may have been aborted since.
+        preempted = {s: each for s, each in self.preempted.items() if s in event.choices}
+        self.preempted = {}
+        needy = {each.needed_by for each in preempted.values()}
         rows: dict[Sequence, Row] = {}
         decoding, sentences = [], []
         for sequence in [*scheduler.running, *scheduler.waiting]:
@@ -53,13 +62,11 @@ class Recorder:
             before, name = self.previous.get(self.numbers[choice]), self._name(choice)
             was_running = before is not None and bool(before.table)
             row = rows[sequence] = self._row(choice, chunk, was_running)
-            if was_running and not row.table:  # a plugged-in policy may not have reported it
-                preempted.setdefault(sequence, Preemption(sequence))
             if before and chunk and was_running and sequence not in preempted:
                 if chunk.start >= choice.prompt_length and len(chunk) == 1 + len(row.draft):
                     decoding += [] if row.draft else [name]
                     own = replace(row, table=row.table[: chunk.start // self.trace.block_size + 1])
-                    sentences += _describe_new_block(name, before, own, sequence, event)
+                    sentences += _describe_new_block(name, before, own, sequence in needy, event)
                 else:
                     sentences.append(_describe_prompt(name, choice, chunk, None))
             elif chunk:
@@ -104,17 +111,11 @@ class Recorder:
             return letter(rows[sequence].request)
 
         # The engine preempts for no sequence in particular only when it preempts them all.
-        stuck = [each.victim for each in preemptions if each.calls and each.needed_by is None]
-        order = {
-            number: place for place, (number, row) in enumerate(self.previous.items()) if row.table
-        }
-        places = {
-            sequence: order.get(row.request, len(self.previous)) for sequence, row in rows.items()
-        }
+        stuck = [each.victim for each in preemptions if each.rule and each.needed_by is None]
         short_of_room = set()
         for preemption in preemptions:
             victim, needy = preemption.victim, preemption.needed_by
-            if needy is not None:
+            if needy is not None and needy in rows:
                 before = self.previous.get(rows[needy].request)
                 needs = "still needs" if needy in short_of_room else "needs"
                 short_of_room.add(needy)
@@ -123,7 +124,8 @@ class Recorder:
                 else:
                     cause = f"{name(needy)} {needs} more free blocks to be admitted"
                 who = f"{name(victim)} itself" if victim is needy else name(victim)
-                yield f"{cause}, so {who} is preempted: {_why_chosen(preemption, places)}"
+                rule = preemption.rule or "the scheduling policy chose it"
+                yield f"{cause}, so {who} is preempted: {rule}"
             elif victim not in stuck:
                 yield f"The scheduling policy preempts {name(victim)}"
             elif victim is stuck[0]:
@@ -133,7 +135,7 @@ class Recorder:
                 )
             yield from self._describe_loss(rows[victim], preemption.num_freed, event)
 
-    def _describe_loss(self, row: Row, num_freed: int | None, event: "Stepped") -> Iterator[str]:
+    def _describe_loss(self, row: Row, num_freed: int, event: "Stepped") -> Iterator[str]:
         before = self.previous.get(row.request)
         if before is None or not before.table:  # a policy admitted it and preempted it at once
             return
@@ -147,7 +149,7 @@ class Recorder:
         yield text
         if num_freed == 0:
             yield f"That frees nothing, because others still hold {'them' if held > 1 else 'it'}"
-        elif num_freed is not None and num_freed < held:
+        elif num_freed < held:
             yield f"That frees only {num_freed}, because others still hold the rest"
 
     def _describe_arrival(self, choice: "Branch", chunk: "Chunk", event: "Stepped") -> list[str]:
@@ -220,26 +222,6 @@ class Recorder:
             self.trace.requests.append(TracedRequest(letter(number), choice.prompt_length, labels))
 
 
-def _why_chosen(preemption: Preemption, places: dict["Sequence", int]) -> str:
-    """The rule of `fairness.choose_victim` that applied. `places` is the order of admission."""
-    victim, calls = preemption.victim, preemption.calls
-    if calls is None:
-        return "the scheduling policy chose it"
-    call = next(call for call in calls if victim in call)
-    # Otherwise the youngest was spared, as the only beam of its call that has work to do.
-    rule = f"it is the youngest {'running sequence' if victim is call[-1] else 'held beam'}"
-    if call is not calls[0]:
-        return f"{rule} of the largest call whose youngest is not already in this step"
-    if len(calls) == 1:
-        return rule
-    if len(call) == 1:  # so is every call
-        is_youngest = all(places[other] <= places[victim] for (other,) in calls)
-        return rule if is_youngest else "every call has one running, and its call started last"
-    if len(call) == len(calls[1]):
-        return f"{rule} of the last to start of the calls with the most running ({len(call)})"
-    return f"{rule} of the call with the most sequences running ({len(call)})"
-
-
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
@@ -251,14 +233,14 @@ def _swapped_in(table: list[int], event: "Stepped") -> list[int]:
 
 
 def _describe_new_block(
-    name: str, before: Row, row: Row, sequence: "Sequence", event: "Stepped"
+    name: str, before: Row, row: Row, was_short_of_room: bool, event: "Stepped"
 ) -> list[str]:
     for kind, source, target in event.moves:
         if kind == "copy" and target == row.table[-1]:
             return [f"{name} must write to shared block {source}, so it gets a copy, {target}"]
     if len(row.table) > len(before.table):
         return [f"{name} grows into block {row.table[-1]}"]
-    if any(each.needed_by is sequence for each in event.preempted):
+    if was_short_of_room:
         return [f"{name} no longer shares block {row.table[-1]}, so it needs no copy after all"]
     return []
 

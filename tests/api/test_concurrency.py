@@ -165,7 +165,7 @@ def test_a_failed_forward_pass_fails_only_the_calls_in_it(model, monkeypatch, er
 
 
 def test_no_memory_outside_the_forward_pass_does_not_stop_the_engine(llm, monkeypatch):
-    fail_once(monkeypatch, llm.shared.engine.runner.mover, "move", MemoryError())
+    fail_once(monkeypatch, llm.shared.engine.scheduler.blocks, "take_moves", MemoryError())
     with pytest.raises(MemoryError):
         asyncio.run(last(llm.generate(as_prompt([1]), greedy(4))))
     assert len(asyncio.run(last(llm.generate(as_prompt([1]), greedy(4)))).token_ids) == 4

@@ -16,7 +16,7 @@ from minipaged.cli import app
 from minipaged.config import EngineConfig
 from minipaged.models.base import ModelShape
 from minipaged.runner import sizing
-from support.harness import ROOT, as_prompt, drain, generate, greedy, harsh_llm, run_python
+from support.harness import ROOT, as_prompt, drain, generate, greedy, harsh_llm
 from support.tiny import VOCAB_SIZE, tiny_model
 
 BYTES_PER_BLOCK = 16 * ModelShape(2, 6, 2, 12, 72, VOCAB_SIZE).kv_bytes_per_token(torch.float32)
@@ -165,10 +165,10 @@ def test_the_checkpoints_sampling_defaults_apply_only_without_params():
 
 @pytest.mark.hub
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/speculation.md"])
-def test_the_examples_in_the_docs_run(page):
+def test_the_examples_in_the_docs_run(page, capsys):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    run = run_python("-c", "\n".join(examples))
-    assert run.returncode == 0 and run.stdout.strip(), run.stderr
+    exec("\n".join(examples), {"__name__": "__main__"})
+    assert capsys.readouterr().out.strip()
 
 
 def test_nothing_keeps_a_tokenizer_after_logprobs(tiny_folder):

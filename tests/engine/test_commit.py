@@ -27,11 +27,10 @@ def test_a_step_can_be_executed_twice(model):
     engine = harsh_llm(model, max_num_batched_tokens=4).engine
     engine.add_request(expected.request_id, as_prompt(PROMPT), params)
     while engine.requests:
-        chunks = engine.scheduler.schedule()
-        engine.runner.mover.move(engine.scheduler.blocks.take_moves())
-        first, second = (execute(chunks, engine.branches, engine.runner, 8, {}) for _ in range(2))
+        chunks = engine._schedule()
+        first, second = (execute(chunks, engine.branches, engine.runner, 8) for _ in range(2))
         assert first == second
-        engine._commit(chunks, [], second)
+        engine._commit(chunks, second)
     assert engine.step() == [expected]
 
 
@@ -45,7 +44,7 @@ def commit_several(engine, tokens, num_computed):
     engine.runner.run([chunk])
     del sequence.token_ids[known:]
     samples = {engine.branches[sequence]: [*map(Sample, tokens)]}
-    engine._commit([chunk], [], StepResult({}, samples))
+    engine._commit([chunk], StepResult({}, samples))
     return sequence
 
 

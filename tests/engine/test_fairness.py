@@ -2,11 +2,14 @@
 
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 
 from minipaged import BeamSearchParams, SamplingParams
+from minipaged.engine.fair_scheduler import FairScheduler
 from minipaged.engine.fairness import equal_shares
+from minipaged.engine.scheduler import Scheduler
 from minipaged.parity import reference_greedy
 from support.harness import as_prompt, drain, greedy, harsh_llm
 from support.tiny import random_ids, tiny_model
@@ -115,6 +118,20 @@ def test_calls_that_wait_for_blocks_leave_their_seats_and_preempt_nothing_in_vai
     drain(llm.engine)
     assert llm.steps == [[(0, 300)], [(300, 301)] * 8, [(301, 302)] * 8] * 8
     assert llm.engine.stats().preemptions == 0
+
+
+def test_a_second_call_changes_nothing_that_the_first_has(model):
+    engine = harsh_llm(model, block_size=4, num_blocks=12).engine
+    add_call(engine, [random_ids(9 + extra) for extra in range(6)], greedy(12))
+    while not engine.stats().preemptions:
+        engine.step()
+    plain, before = engine.scheduler, engine.stats()
+    assert type(plain) is Scheduler and before.prefix_hit_tokens and plain.running and plain.waiting
+    engine.add_request("chat", as_prompt(CHAT), greedy(10))
+    assert type(engine.scheduler) is FairScheduler
+    assert engine.stats() == replace(before, waiting=before.waiting + 1)
+    assert list(engine.scheduler.running) == list(plain.running)
+    assert list(engine.scheduler.waiting)[:-1] == list(plain.waiting)
 
 
 def test_a_generate_is_one_call(tiny_folder):

@@ -151,14 +151,25 @@ def search(llm, prompts, width, max_tokens, **options):
     return [[sequence.tokens for sequence in result.sequences] for result in results]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", pytest.param("gpt2", marks=pytest.mark.hub)])
-def test_beams_equal_hugging_faces(kind):
+EVERY_SEARCH = list(itertools.product([2, 4, 6], [1.0, 0.0, 2.0]))  # widths and length penalties
+
+
+@pytest.mark.parametrize(
+    ("kind", "searches"),
+    [
+        ("llama", EVERY_SEARCH),
+        ("qwen2", EVERY_SEARCH),
+        pytest.param("gpt2", [(4, 1.0)], marks=pytest.mark.hub),
+        pytest.param("gpt2", EVERY_SEARCH, marks=[pytest.mark.hub, pytest.mark.exhaustive]),
+    ],
+)
+def test_beams_equal_hugging_faces(kind, searches):
     model, prompts = beam_case(kind)
     fits_one = {"block_size": 4, "num_blocks": (max(map(len, prompts)) + 12) // 4 + 2}
     roomy = harsh_llm(model, block_size=4, num_blocks=256)
     tight = [harsh_llm(model, preemption_mode=mode, **fits_one) for mode in MODES]
     lengths = set()
-    for width, penalty in itertools.product([2, 4, 6], [1.0, 0.0, 2.0]):
+    for width, penalty in searches:
         expected = [reference_beams(model, p, width, 12, length_penalty=penalty) for p in prompts]
         lengths |= {len(beam) - len(prompts[0]) for beam in expected[0]}
         for llm in [roomy, *tight] if penalty == 1 else [roomy]:

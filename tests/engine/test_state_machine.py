@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 
 from minipaged import BeamSearchParams, SamplingParams
+from minipaged.engine.scheduler import Scheduler
 from support.harness import as_prompt, harsh_llm
 from support.speculating import Scripted, with_free_rows
 from support.tiny import random_ids, tiny_model
@@ -123,16 +124,16 @@ class EngineMachine(RuleBasedStateMachine):
     def arrive_as_one_call(self, prompts, choices):
         self.add_call(prompts, choices)
 
+    def next_call(self):
+        return self.arrivals + 1
+
     def add_call(self, prompts, choices):
-        call = self.arrivals + 1
+        call = self.next_call()
         for prompt in prompts:
             self.arrivals += 1
             name, params = str(self.arrivals), make_params(*choices)
-            if len(prompts) == 1:
-                self.engine.add_request(name, as_prompt(prompt), params)
-            else:
-                request = self.engine.validator.make_request(name, as_prompt(prompt), params)
-                self.engine.enqueue(request, call)
+            request = self.engine.validator.make_request(name, as_prompt(prompt), params)
+            self.engine.enqueue(request, call)
             self.expected[name], self.call_of[name] = alone(prompt, *choices), call
         if len(prompts) * params.n > 1:
             self.large_calls.add(call)
@@ -153,15 +154,16 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule(prompt=prompts, width=st.integers(1, 4), max_tokens=st.integers(1, 8))
     def search(self, prompt, width, max_tokens):
+        call = self.next_call()
         self.arrivals += 1
         name, params = str(self.arrivals), BeamSearchParams(beam_width=width, max_tokens=max_tokens)
         self.searches[name] = self.engine.validator.make_beam_request(
             name, as_prompt(prompt), params
         )
-        self.engine.enqueue(self.searches[name])
-        self.call_of[name] = self.arrivals
+        self.engine.enqueue(self.searches[name], call)
+        self.call_of[name] = call
         if width > 1:
-            self.large_calls.add(self.arrivals)
+            self.large_calls.add(call)
         roomy_llm().steps.clear()
         (self.expected[name],) = roomy_llm().beam_search(as_prompt(prompt), params)
 
@@ -298,6 +300,18 @@ class EngineMachine(RuleBasedStateMachine):
         seen.update({name: getattr(stats, name) for name in COUNTERS})
 
 
+class OneCallMachine(EngineMachine):
+    """Everything arrives as part of one call, so the plain scheduler does all the work."""
+
+    def next_call(self):
+        self.large_calls.add(0)
+        return 0
+
+    @invariant()
+    def the_scheduler_is_plain(self):
+        assert type(self.engine.scheduler) is Scheduler
+
+
 class SpeculatingMachine(EngineMachine):
     """The expected answers still come from an engine that does not speculate."""
 
@@ -347,6 +361,12 @@ def test_no_leak_no_hang_and_no_changed_token():
     assert min(seen[event] for event in EVENTS) > 20, seen
 
 
+def test_nor_within_one_call():
+    seen.clear()
+    run_machine(20, random_seed=0, machine=OneCallMachine)
+    assert min(seen[event] for event in EVENTS) > 0, seen
+
+
 @pytest.mark.parametrize("proposer", ["right", "wrong", "random", "draft model"])
 def test_nor_with_speculation(proposer):
     seen.clear()
@@ -371,5 +391,6 @@ def test_a_million_steps():
     seen.clear()
     while seen["steps"] < 1_000_000:
         run_machine(100, random_seed=1 + seen["steps"])
+        run_machine(20, random_seed=1 + seen["steps"], machine=OneCallMachine)
     print(dict(seen))
     assert min(seen[event] for event in EVENTS) > 200, seen

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from minipaged.engine.fair_scheduler import FairScheduler
 from minipaged.engine.scheduler import Scheduler
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.pool import BlockPool
@@ -12,7 +13,7 @@ from minipaged.sequence import Sequence
 
 def step(scheduler):
     for chunk in scheduler.schedule():
-        scheduler.mark_computed(chunk)
+        scheduler.mark_computed(chunk.sequence, chunk.end)
         if chunk.end == len(chunk.sequence):
             chunk.sequence.token_ids.append(0)
 
@@ -77,12 +78,15 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
     assert compute_and_free(scheduler, b) == 2
 
 
+@pytest.mark.parametrize("num_calls", [1, 2])
 @pytest.mark.parametrize("identical", [False, True])
-def test_bookkeeping_does_not_grow_with_the_pool_or_the_queue(identical):
+def test_bookkeeping_does_not_grow_with_the_pool_or_the_queue(identical, num_calls):
     def lines_executed(num_blocks, queue_length):
         scheduler = make_scheduler(num_blocks)
+        if num_calls > 1:
+            scheduler = FairScheduler(scheduler)
         for i in range(queue_length):
-            scheduler.add(Sequence([0 if identical else i] * 5))
+            scheduler.add(Sequence([0 if identical else i] * 5, call_id=i % num_calls))
         lines = []
 
         def trace(frame, event, argument):
@@ -104,9 +108,9 @@ def test_bookkeeping_does_not_grow_with_the_pool_or_the_queue(identical):
 
 
 def test_with_enough_idle_blocks_no_new_memory_is_touched():
-    pool = BlockPool(100)
-    pool.enough_idle = 3
-    taken = []
+    blocks = BlockManager(100, block_size=2, enable_prefix_caching=True)
+    blocks.limit_prefix_cache(6)
+    pool, taken = blocks.pool, []
     for _ in range(7):
         taken.append(pool.allocate())
         pool.release(taken[-1], keep_contents=True)

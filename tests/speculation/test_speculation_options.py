@@ -79,7 +79,7 @@ def test_it_is_a_default_only_where_logits_do_not_depend_on_the_batch(tiny_folde
     assert default() == default(quantization="int8") == NGRAM
     assert default(attention_backend="reference") is default(tensor_parallel_size=2) is None
     assert default(tmp_path) is default(model_impl="transformers") is None
-    assert harsh_llm(tiny_folder).engine.speculator.proposers == []
+    assert not hasattr(harsh_llm(tiny_folder).engine, "speculator")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ def test_which_commands_speculate(tiny_folder, monkeypatch, arguments, proposers
     arguments = [str(tiny_folder) if each == "FOLDER" else each for each in arguments]
     flags = ["-m", str(tiny_folder), "--device", "cpu", "--max-tokens", "3"]
     assert CliRunner().invoke(app, [*arguments, *flags], "hi\n").exit_code == 0
-    assert len(loaded[0][0].engine.speculator.proposers) == proposers
+    speculator = getattr(loaded[0][0].engine, "speculator", None)
+    assert (len(speculator.proposers) if speculator else 0) == proposers
 
 
 def test_a_server_speculates_unasked_streams_the_same_and_counts_every_token(tiny_folder):
@@ -188,6 +189,7 @@ def test_the_real_text_benchmark_at_toy_size(tiny_folder, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_misleading_prompt_always_matches_and_is_never_right():
     llm = speculating_llm("distilbert/distilgpt2")
     ((prompt, params),) = speculation_cost.never_right(llm)

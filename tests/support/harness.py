@@ -31,7 +31,7 @@ def harsh_llm(model, **options):
     for host in llm.engine.runner.mover.hosts:
         fill_with_nan(host)
 
-    schedule = llm.engine.scheduler.schedule
+    schedule = llm.engine._schedule
     llm.steps = []  # for each step, the (start, end) of its chunks
 
     def recorded_schedule():
@@ -40,7 +40,7 @@ def harsh_llm(model, **options):
         assert len(llm.steps) < MAX_STEPS, "the engine is making no progress"
         return chunks
 
-    llm.engine.scheduler.schedule = recorded_schedule
+    llm.engine._schedule = recorded_schedule
     return llm
 
 

@@ -22,7 +22,7 @@ class Scripted:
         return list(map(self.guess_one, drafts))
 
     def guess_one(self, draft):
-        choice = draft.answers[0]
+        choice = draft.choices[0]
         rest = self.expected_tokens(choice)[choice.num_generated + len(draft) :]
         if not rest:
             return None

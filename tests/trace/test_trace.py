@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from minipaged import BeamSearchParams, SamplingParams
 from minipaged.cli import app
-from minipaged.engine.fairness import Preemption
+from minipaged.engine.scheduler import Scheduler
 from minipaged.trace import record
 from minipaged.trace.trace import MAX_HEIGHT, letter
 from support.harness import drain, greedy, harsh_llm
@@ -22,7 +22,7 @@ def recording(tiny_folder):
     llm = harsh_llm(tiny_folder, block_size=4, num_blocks=7, max_num_batched_tokens=8)
     with record(llm) as trace:
         llm.generate(["shared start, a", "shared start, b", "君"], greedy(9))
-    assert llm.engine.listeners == []
+    assert llm.engine.listeners == llm.engine.scheduler.preemption_listeners == []
     return trace, llm
 
 
@@ -140,26 +140,22 @@ def test_a_preemption_comes_first_with_its_cause(tiny_folder, calls, options, op
 
 
 @pytest.mark.parametrize(
-    ("report", "opening"),
+    ("says_for_whom", "opening"),
     [
-        (lambda each: [], "The scheduling policy preempts B. B gives up 1 block. A computes"),
-        (lambda each: [Preemption(each.victim)], "The scheduling policy preempts B. B gives up 1"),
+        (False, "The scheduling policy preempts B. B gives up 1 block. A computes"),
         (
-            lambda each: [Preemption(each.victim, each.needed_by)],
+            True,
             "A needs a block and none is free, so B is preempted: the scheduling policy chose it.",
         ),
     ],
 )
-def test_no_reason_is_made_up_for_another_policy(tiny_folder, report, opening):
+def test_no_reason_is_made_up_for_another_policy(tiny_folder, says_for_whom, opening):
+    class Another(Scheduler):
+        def preempt(self, victim, needed_by):
+            super().preempt(victim, needed_by if says_for_whom else None)
+
     llm = harsh_llm(tiny_folder, block_size=4, num_blocks=2)
-    scheduler, schedule = llm.engine.scheduler, llm.engine.scheduler.schedule
-
-    def reporting_less():
-        chunks = schedule()
-        scheduler.preempted = [entry for each in scheduler.preempted for entry in report(each)]
-        return chunks
-
-    scheduler.schedule = reporting_less
+    llm.engine.scheduler = Another(llm.engine.scheduler.blocks, 8, 64)
     with record(llm) as trace:
         llm.generate(["abc", "xyz"], greedy(4))
     assert trace.frames[1].sentence.startswith(opening)

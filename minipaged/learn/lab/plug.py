@@ -4,18 +4,16 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from minipaged.api.llm import LLM
-from minipaged.engine.fairness import Preemption
 from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.lab.decoder import Decoder
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.pool import BlockPool
 from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Batch, KVCache
+from minipaged_kernels import Backend, Batch, KVCache
 
 
 class BlockAllocator(Protocol):
@@ -43,23 +41,6 @@ class Kernel(Protocol):
         """Shaped like `q`. It knows no sliding window."""
 
 
-class Attention(Protocol):
-    """A kernel that takes a block table for each token, and a sliding window."""
-
-    def __call__(
-        self,
-        q: Tensor,  # [tokens, heads, head_size]
-        keys: Tensor,  # [blocks, block_size, kv_heads, head_size], with the new tokens stored
-        values: Tensor,
-        tables: Tensor,  # [tokens, most blocks] the block table of each token's sequence
-        positions: Tensor,  # [tokens]
-        scale: float,
-        window: int,
-        /,
-    ) -> Tensor:
-        """Shaped like `q`."""
-
-
 class Memory(Protocol):
     def grow(self, sequence: Sequence) -> bool:
         """Get blocks for all its known tokens, or return False and change nothing."""
@@ -83,7 +64,6 @@ def engine_with(
     model: Decoder,
     *,
     allocator: Callable[[int], BlockAllocator] | None = None,
-    attention: Attention | None = None,
     policy: Policy | None = None,
     grow: Callable[[Sequence, Any, int], bool] | None = None,
     flatten: Callable[[list[tuple[Sequence, int]], int], Any] | None = None,
@@ -91,8 +71,6 @@ def engine_with(
     **options: Any,
 ) -> PluggedLLM:
     """The finished engine on the reference back end, with these parts in place of its own."""
-    if attention and kernel:
-        raise ValueError("Give `attention` or `kernel`, not both.")
     if allocator or policy or grow:  # these do not know that a free block may hold a prefix
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
@@ -103,10 +81,8 @@ def engine_with(
         blocks.pool = _AllocatorPool(allocator, blocks.pool.num_blocks, llm.calls)
     if policy:
         engine.scheduler = _PolicyScheduler(policy, engine.scheduler, llm.calls)
-    if attention:
-        vars(engine.runner.backend)["attention"] = _adapt(attention, model.context, llm.calls)
     if kernel:
-        vars(engine.runner.backend)["attention"] = _adapt_kernel(kernel, llm.calls)
+        _plug_kernel(kernel, engine.runner.backend, llm.calls)
     if grow:
         _plug_grow(grow, engine.scheduler.blocks, llm.calls)
     if flatten:
@@ -161,12 +137,13 @@ class _PolicyScheduler(Scheduler):
     def free(self, sequence: Sequence) -> None:
         if sequence in self.running:  # else the policy is only undoing a `grow`
             self.preemptions += 1
-            self.preempted.append(Preemption(sequence, needed_by=self._refused))
+            for listener in self.preemption_listeners:
+                listener(sequence, self._refused)
         self.blocks.free(sequence)
 
     def schedule(self) -> list[Chunk]:
         self.calls["policy"] += 1
-        self.preempted, self._refused = [], None
+        self._refused = None
         running, waiting = list(self.running), deque(self.waiting)
         live = {*running, *waiting}
         plan = self.policy(running, waiting, self, self.token_budget)
@@ -185,21 +162,7 @@ class _PolicyScheduler(Scheduler):
         return chunks
 
 
-def _adapt(attention: Attention, context: int, calls: Counter[str]) -> Callable[..., Tensor]:
-    def adapted(
-        q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
-    ) -> Tensor:
-        calls["attention"] += 1
-        tables = torch.repeat_interleave(batch.block_tables, batch.query_starts.diff(), dim=0)
-        out = attention(
-            q, cache.keys, cache.values, tables, batch.positions, scale, window or context
-        )
-        return out.flatten(1)
-
-    return adapted
-
-
-def _adapt_kernel(kernel: Kernel, calls: Counter[str]) -> Callable[..., Tensor]:
+def _plug_kernel(kernel: Kernel, backend: Backend, calls: Counter[str]) -> None:
     def adapted(
         q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
@@ -208,7 +171,7 @@ def _adapt_kernel(kernel: Kernel, calls: Counter[str]) -> Callable[..., Tensor]:
         calls["kernel"] += 1
         return kernel(q, cache.keys, cache.values, batch, scale).flatten(1)
 
-    return adapted
+    backend.attention = adapted  # type: ignore[method-assign, assignment]
 
 
 class _PoolForGrow:
@@ -234,7 +197,7 @@ def _plug_grow(grow: Callable[..., bool], blocks: BlockManager, calls: Counter[s
         calls["grow"] += 1
         return grow(sequence, _PoolForGrow(blocks.pool), blocks.block_size)
 
-    vars(blocks)["grow"] = adapted
+    blocks.grow = adapted  # type: ignore[method-assign]
 
 
 def _plug_flatten(flatten: Callable[..., Any], runner: Runner, calls: Counter[str]) -> None:
@@ -243,4 +206,4 @@ def _plug_flatten(flatten: Callable[..., Any], runner: Runner, calls: Counter[st
         batch = flatten([(chunk.sequence, len(chunk)) for chunk in chunks], runner.block_size)
         return runner.model.forward(Batch(*batch), runner.caches)
 
-    vars(runner)["run"] = run
+    runner.run = run  # type: ignore[method-assign]
