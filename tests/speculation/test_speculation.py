@@ -311,7 +311,7 @@ def test_pass_times_are_recovered_from_a_clock(model, monkeypatch):
 
 
 def lookup(token_ids, most, shortest=1, longest=3):
-    answer = type("Answer", (), {"sequence": Sequence(token_ids)})
+    answer = type("Answer", (), {"sequence": Sequence(token_ids), "request": None})
     proposer, draft = NgramProposer(shortest, longest), Draft(answer, most)
     while len(draft) < most and (guess := proposer.guess([draft])[0]):
         draft.append(guess.token_id, 1, answer)
