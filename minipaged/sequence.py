@@ -70,3 +70,9 @@ class Chunk:
     def logits_positions(self) -> range:
         """The tokens whose logits are needed. In the middle of a prompt, there are usually none."""
         return range(max(self.start, self.sequence.first_wanted_logits()), self.end)
+
+    def end_without_rejected(self) -> int:
+        """After commit. Of a draft, only the tokens that were kept count as computed."""
+        if not self.draft_ids:
+            return self.end
+        return min(self.end, len(self.sequence) - 1)  # the newest token has no K/V yet

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from minipaged import checks
 from minipaged.api.assembly import build_engine
+from minipaged.api.async_call import AsyncCall
 from minipaged.api.engine_thread import EngineThread
-from minipaged.api.subscription import AsyncSubscription
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.engine.choices import Request
 from minipaged.engine.fork_guard import refuse_if_forked
@@ -31,7 +31,7 @@ class AsyncLLM:
         self._thread = EngineThread(lambda: build_engine(model, config), max_num_queued_reqs)
         self.shared = self._thread.shared
         self.validator = self.shared.engine.validator
-        self._live: dict[str, AsyncSubscription] = {}
+        self._live: dict[str, AsyncCall] = {}
         self._tokenising: dict[object, str] = {}  # the ids of calls that are not yet queued
         weakref.finalize(self, self._thread.close)  # also at exit, so that no step is cut short
 
@@ -45,12 +45,12 @@ class AsyncLLM:
         refuse_if_forked()
         request_id = uuid.uuid4().hex if request_id is None else request_id
         # Tokenising a long prompt would stall the loop, so even that is done elsewhere.
-        make, call = self.validator.make_request, object()
-        self._tokenising[call] = request_id
+        make, key = self.validator.make_request, object()
+        self._tokenising[key] = request_id
         try:
             request = await asyncio.to_thread(make, request_id, prompt, sampling_params)
         finally:
-            was_aborted = self._tokenising.pop(call, None) is None
+            was_aborted = self._tokenising.pop(key, None) is None
         with self.subscribe([request]) as outputs, self._aborting_with_the_task(outputs):
             if was_aborted:
                 self.shared.abort(outputs)
@@ -60,32 +60,32 @@ class AsyncLLM:
     async def abort(self, request_id: str) -> None:
         """Its `generate` ends with finish_reason "abort". An unknown id is ignored."""
         self._tokenising = {k: name for k, name in self._tokenising.items() if name != request_id}
-        if subscription := self._live.get(request_id):
-            self.shared.abort(subscription)
-            await asyncio.wrap_future(self.shared.call(lambda: None))  # until that has been done
+        if call := self._live.get(request_id):
+            self.shared.abort(call)
+            await asyncio.wrap_future(self.shared.between_steps(lambda: None))  # until it is done
 
     @contextmanager
-    def subscribe(self, requests: list[Request]) -> Iterator[AsyncSubscription]:
+    def subscribe(self, requests: list[Request]) -> Iterator[AsyncCall]:
         """Queue all of these or none. However the block ends, they hold nothing afterwards."""
-        subscription = AsyncSubscription(requests)
-        if in_use := subscription.requests.keys() & self._live:
+        call = AsyncCall(requests)
+        if in_use := call.requests.keys() & self._live:
             raise ValueError(f"Request id {in_use.pop()!r} is in use. Choose another.")
-        self.shared.submit(subscription)
-        self._live |= dict.fromkeys(subscription.requests, subscription)
+        self.shared.submit(call)
+        self._live |= dict.fromkeys(call.requests, call)
         try:
-            yield subscription
+            yield call
         finally:
-            self.shared.abort(subscription)
-            for request_id in subscription.requests:
+            self.shared.abort(call)
+            for request_id in call.requests:
                 del self._live[request_id]
 
     @contextmanager
-    def _aborting_with_the_task(self, subscription: AsyncSubscription) -> Iterator[None]:
+    def _aborting_with_the_task(self, call: AsyncCall) -> Iterator[None]:
         """A task cancelled between two outputs raises outside our generator, and may keep it."""
 
         def abort_if_cancelled(task: asyncio.Task[Any]) -> None:
             if task.cancelled():
-                self.shared.abort(subscription)
+                self.shared.abort(call)
 
         task = asyncio.current_task()
         assert task is not None

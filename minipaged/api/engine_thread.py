@@ -40,10 +40,10 @@ class EngineThread:
         started.set_result(None)
         try:
             while not shared.stopped:
-                if not shared.wait_for_work(IDLE_CHECK_SECONDS):
+                if shared.wait_for_work(IDLE_CHECK_SECONDS):
+                    shared.step(unless=lambda: shared.stopped is not None)
+                else:
                     shared.engine.runner.check_health()
-                elif not shared.stopped:
-                    shared.step()
         except BaseException as error:
             self._stop_for(error)
         with suppress(Exception):  # the engine may be in any state

@@ -59,7 +59,7 @@ class LLM:
             while not call.is_over:
                 _show_progress(bar, call)
                 raise_deferred_interrupt()
-                self._shared.step()
+                self._shared.step(unless=lambda: call.is_over)
             _show_progress(bar, call)
         finally:
             self._shared.abort(call)  # whatever has not finished
@@ -138,7 +138,7 @@ class LLM:
         return dataclasses.replace(self.engine.validator.default_params)
 
     def reset_prefix_cache(self) -> None:
-        self._shared.call_and_wait(self.engine.reset_prefix_cache)
+        self._shared.between_steps_and_wait(self.engine.reset_prefix_cache)
 
     def close(self) -> None:
         """Abort every request, and free the weights and the pool."""

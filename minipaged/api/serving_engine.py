@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from minipaged.api.admission import AdmissionControl
+from minipaged.api.async_call import wake_readers
 from minipaged.api.call import Call
 from minipaged.api.shared_engine import SharedEngine
-from minipaged.api.subscription import wake_readers
 from minipaged.engine.engine import Engine
 from minipaged.engine.fork_guard import is_forked, refuse_if_forked
 from minipaged.engine.interrupts import defer_interrupts
@@ -63,7 +63,6 @@ class ServingEngine(SharedEngine):
         self._measure()
         calls, self._with_news = self._with_news, set()
         wake_readers(calls)
-        self._changed.notify_all()
 
     def _measure(self) -> None:
         self._stats = self.engine.stats()

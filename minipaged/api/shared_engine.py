@@ -39,33 +39,38 @@ class SharedEngine:
         self._command(partial(self._enqueue, call))
 
     @defer_interrupts()
-    def step(self) -> None:
-        """Run `Engine.step`, or wait for the one that another thread is running."""
+    def step(self, unless: Callable[[], bool]) -> None:
+        """Run `Engine.step`, or wait for the one that another thread is running.
+
+        `unless` is asked under the lock, as a step may have ended since the caller last looked.
+        """
         refuse_if_forked()
         with self._changed:
             if self._owner == threading.get_ident():
                 raise RuntimeError("A logits processor or a listener cannot run its own engine.")
+            if unless():
+                return
             if self._owner is not None:
                 with defer_interrupts(unless_repeated=True):
                     self._changed.wait()
                 return
             self._owner = threading.get_ident()
+        tell_callers = partial(self._deliver, [])  # if a second Ctrl-C abandons the step
         try:
-            outputs = self.engine.step()
-            self._commands.appendleft(partial(self._deliver, outputs))
+            tell_callers = partial(self._deliver, self.engine.step())
         except Exception as error:
-            self._commands.appendleft(partial(self._fail_step, error))
+            tell_callers = partial(self._fail_step, error)
         finally:
             with self._changed:
+                self._commands.appendleft(tell_callers)
                 self._owner = None
                 self._run_commands()
-                self._changed.notify_all()
 
     def abort(self, call: Call) -> None:
         """Never waits for a step, so it is safe in a finaliser."""
         self._command(partial(self._abort, call))
 
-    def call(self, function: Callable[[], T]) -> Future[T]:
+    def between_steps(self, function: Callable[[], T]) -> Future[T]:
         """Call a function as soon as the engine's state is consistent."""
 
         def command() -> None:
@@ -81,9 +86,9 @@ class SharedEngine:
         return future
 
     @defer_interrupts()
-    def call_and_wait(self, function: Callable[[], None]) -> None:
+    def between_steps_and_wait(self, function: Callable[[], None]) -> None:
         """From inside a step it cannot wait, and the function runs when that step ends."""
-        future = self.call(function)
+        future = self.between_steps(function)
         with self._changed:
             if self._owner != threading.get_ident():
                 with defer_interrupts(unless_repeated=True):
@@ -92,7 +97,7 @@ class SharedEngine:
 
     def close_engine(self) -> None:
         if not is_forked():
-            self.call_and_wait(self.engine.close)
+            self.between_steps_and_wait(self.engine.close)
 
     @defer_interrupts()
     def _command(self, command: Callable[[], None]) -> None:
@@ -109,6 +114,7 @@ class SharedEngine:
                 self._empty_queue()
             finally:
                 self._owner = None
+                self._changed.notify_all()
 
     def _empty_queue(self) -> None:
         while self._commands:

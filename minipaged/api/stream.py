@@ -1,4 +1,4 @@
-"""`LLM.stream`: the same loop as `generate`, which stops to yield each new piece of text."""
+"""`LLM.stream`: stepping the engine, and yielding each new piece of one answer's text."""
 
 from collections.abc import Generator
 
@@ -30,7 +30,7 @@ def stream_text(
                 elif error is not None:
                     raise error
                 else:
-                    shared.step()
+                    shared.step(unless=lambda: call.is_over or bool(call.outputs))
         finally:
             shared.abort(call)
     except KeyboardInterrupt:  # it may have come just before the abort above

@@ -113,9 +113,11 @@ class Choice(Branch):
         if self.is_end_token(token_id):
             if params.include_stop_str_in_output and not params.structured_outputs:
                 self.text.append(token_id, may_stop=False)
-            self.stop("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
+            self.flush_and_finish(
+                "stop", token_id if token_id in (params.stop_token_ids or ()) else None
+            )
         elif stop_string := self.text.append(token_id, self.num_generated >= params.min_tokens):
-            self.stop("stop", stop_string)
+            self.flush_and_finish("stop", stop_string)
         else:
             self.finish_if_no_token_can_follow()
 
@@ -124,9 +126,9 @@ class Choice(Branch):
 
     def finish_if_no_token_can_follow(self) -> None:
         if len(self.sequence) >= self.request.max_length:
-            self.stop("length")
+            self.flush_and_finish("length")
 
-    def stop(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
+    def flush_and_finish(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
         """Unlike an abort or an error, it releases the text that was held back."""
         self.text.flush()
         self.finish(finish_reason, stop_reason)

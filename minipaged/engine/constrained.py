@@ -36,13 +36,13 @@ class ConstrainedChoice(Choice):
     def finish_if_no_token_can_follow(self) -> None:
         is_last = len(self.sequence) >= self.request.max_length
         if self.constraint.advance(self.sequence.token_ids[-1], is_last):
-            self.stop("stop")
+            self.flush_and_finish("stop")
         else:
             super().finish_if_no_token_can_follow()
 
-    def stop(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
+    def flush_and_finish(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
         self.constraint.release()
-        super().stop(finish_reason, stop_reason)
+        super().flush_and_finish(finish_reason, stop_reason)
 
 
 def make_mask_rules(

@@ -38,7 +38,7 @@ class Engine:
         self._aborts: list[str] = []
         self._newest_call: Hashable = None
         self._moves: list[Move] = []  # of this step, for the listeners
-        self._step_start = 0.0
+        self._started = 0.0  # likewise
         self._is_busy = self._is_closed = False
 
     def add_request(
@@ -55,8 +55,9 @@ class Engine:
             raise ValueError(f"Request id {request.request_id!r} is in use. Choose another.")
         call_id = object() if call_id is None else call_id
         with self._busy():
-            if self.requests and call_id != self._newest_call and type(self.scheduler) is Scheduler:
-                self.scheduler = FairScheduler(self.scheduler)  # two calls must share the steps
+            is_second_call = bool(self.requests) and call_id != self._newest_call
+            if is_second_call and type(self.scheduler) is Scheduler:  # a learner's is not replaced
+                self.scheduler = FairScheduler(self.scheduler)
             first = request.branches[0]
             first.sequence.call_id = self._newest_call = call_id
             self.requests[request.request_id] = request
@@ -78,7 +79,7 @@ class Engine:
         return outputs
 
     def _schedule(self) -> list[Chunk]:
-        self.executing, self._step_start = [], time.monotonic()
+        self.executing, self._started = [], time.monotonic()
         chunks = self.scheduler.schedule()
         self._moves = self.scheduler.blocks.take_moves()
         if self._moves:  # copy-on-write, or swap
@@ -96,18 +97,13 @@ class Engine:
         for branch, samples in result.samples.items():
             branch.commit(samples)
         for chunk in chunks:
-            # A sequence's newest token has no K/V yet, except in a beam that is waiting to get one.
-            sequence = chunk.sequence
-            most = len(sequence) if sequence.is_held else len(sequence) - 1
-            self.scheduler.mark_computed(sequence, min(chunk.end, most))
+            self.scheduler.mark_computed(chunk.sequence, chunk.end_without_rejected())
 
         requests = dict.fromkeys(branch.request for branch in result.samples)
-        forks = self._fork(requests)
-        sampled = result.samples.keys()
-        event = Stepped(chunks, self.branches, sampled, self._moves, forks, self._step_start)
+        forks, sampled = self._fork(requests), result.samples.keys()
         try:
             for listener in self.listeners:
-                listener(event)
+                listener(Stepped(chunks, self.branches, sampled, self._moves, forks, self._started))
         finally:
             for request in requests:
                 if request.finished or not request.final_only:

@@ -5,7 +5,7 @@ one of a step's seats. When seats or tokens are short, calls get equal shares, a
 its call's share is paused: it keeps its blocks, and waits. When blocks are short, the call with the
 most running sequences loses one, and the call with the fewest is admitted first.
 
-Why every request ends. Call the first of a call's sequences that has work to do its leader.
+Why every request still ends. Call the first of a call's sequences that has work to do its leader.
 
 1. Every active call can have a seat and a token. They are the oldest, so a call stays active until
    it ends.

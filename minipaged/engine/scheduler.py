@@ -12,7 +12,11 @@ Forks = dict[Sequence, list[Sequence]]  # parent -> children
 
 
 class Scheduler:
-    """First come, first served. A step's work never depends on the length of the queue."""
+    """First come, first served. A step's work never depends on the length of the queue.
+
+    Every request ends, since the oldest sequence that has work to do always runs. If need be, the
+    pool is emptied for it, and alone every sequence fits.
+    """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int) -> None:
         self.blocks = blocks
@@ -20,7 +24,8 @@ class Scheduler:
         self.token_budget = token_budget  # and its tokens
         self.running = Queue()  # these have blocks
         self.waiting = Queue()  # these have none
-        self.seats_wanted = self.preemptions = self.prefix_hit_tokens = 0
+        self.seats_wanted = 0  # by both queues, for `stats` and for refusing calls when full
+        self.preemptions = self.prefix_hit_tokens = 0
         # Each is told the victim and who needed room, while the victim still has its blocks.
         self.preemption_listeners: list[Callable[[Sequence, Sequence | None], None]] = []
 
@@ -39,9 +44,8 @@ class Scheduler:
         # After a preemption, admitting more would only cause another.
         if self.waiting and self.preemptions == preemptions_before:
             self.admit(seated)
-        if self.running and not seated:  # held beams have the blocks that their siblings need
-            for beam in reversed(list(self.running)):
-                self.preempt(beam, needed_by=None)
+        if self.running and not seated:
+            self.preempt_held_beams()
             self.admit(seated)
         return self.chunk(seated)
 
@@ -97,6 +101,11 @@ class Scheduler:
         del self.running[victim]
         push_front(self.waiting, victim)
         self.preemptions += 1
+
+    def preempt_held_beams(self) -> None:
+        """When nothing can run: they wait for their siblings, who wait for their blocks."""
+        for beam in reversed(list(self.running)):
+            self.preempt(beam, needed_by=None)
 
     def mark_computed(self, sequence: Sequence, num_computed: int) -> None:
         sequence.num_computed = num_computed

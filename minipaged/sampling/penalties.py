@@ -52,7 +52,7 @@ PenalisedRows = dict[int, tuple[SamplingParams, TokenCounts]]  # by row, in risi
 
 
 def apply_logit_bias(
-    logits: Tensor, biases: dict[int, Mapping[int, float]], backend: Backend
+    logits: Tensor, biases: Mapping[int, Mapping[int, float]], backend: Backend
 ) -> None:
     amounts = {
         row: (np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))

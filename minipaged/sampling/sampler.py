@@ -82,7 +82,7 @@ def sample(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> lis
 def apply_bans_and_masks(rows: Sequence[SamplingRow], logits: Tensor, backend: Backend) -> None:
     bans = {i: dict.fromkeys(row.banned, -math.inf) for i, row in enumerate(rows) if row.banned}
     if bans:
-        apply_logit_bias(logits, dict(bans), backend)
+        apply_logit_bias(logits, bans, backend)
     masks = {i: np.frombuffer(row.bitmask, np.uint8) for i, row in enumerate(rows) if row.bitmask}
     if masks:
         masked, bitmasks = np.array(list(masks), np.int64), np.stack(list(masks.values()))

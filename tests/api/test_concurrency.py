@@ -212,6 +212,29 @@ def test_a_call_closed_from_another_thread_says_that_it_was_aborted(model, kind)
         assert [(len(s.tokens), s.finish_reason) for s in result.sequences] == [(2, "abort")] * 3
 
 
+def test_waiting_threads_wake_even_if_cleaning_up_a_failure_fails(model, monkeypatch):
+    llm, gate = harsh_llm(model), Gate()
+    llm.engine.listeners += [gate, lambda _: 1 / 0]
+    with ThreadPoolExecutor(2) as threads:
+        stepping = threads.submit(generate, llm, [1], greedy(9))
+        wait_until(lambda: llm.steps)
+        waiting = threads.submit(generate, llm, [2], greedy(1))
+        wait_until(lambda: llm._shared._changed._waiters)
+        fail_once(monkeypatch, llm.engine, "abort_request", MemoryError())
+        gate.set()
+        assert isinstance(stepping.exception(60), MemoryError)
+        assert isinstance(waiting.exception(60), ZeroDivisionError)
+
+
+def test_a_call_that_has_just_ended_runs_no_step_for_others(model, monkeypatch):
+    llm = harsh_llm(model)
+    step = llm._shared.step
+    # As if another thread's step had ended the call just after its caller last looked.
+    monkeypatch.setattr(llm._shared, "step", lambda unless: (step(unless), step(unless)))
+    generate(llm, [1], greedy(1))
+    assert len(llm.steps) == 1
+
+
 def test_a_processor_that_calls_its_own_engine_gets_an_error(model):
     llm = harsh_llm(model)
     params = greedy(2, logits_processors=[lambda *_: generate(llm, [2], greedy(1))])

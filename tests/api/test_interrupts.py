@@ -137,7 +137,9 @@ def test_ctrl_c_on_any_line_leaves_another_thread_unharmed(llm):
         for call in CALLS.values():
             for raised in at_every_place(lambda call=call: call(llm), press_ctrl_c, done):
                 assert raised
-                llm._shared.call_and_wait(llm.steps.clear)  # so the step in progress has ended
+                llm._shared.between_steps_and_wait(
+                    llm.steps.clear
+                )  # so the step in progress has ended
                 assert {request.prompt for request in list(llm.engine.requests.values())} <= {"z"}
     assert len(done) > 500
     assert_idle(llm)

@@ -40,9 +40,9 @@ def commit_several(engine, tokens, num_computed):
     sequence, known = chunk.sequence, len(chunk.sequence)
     sequence.token_ids += [*tokens[:-1], 0, 0, 0, 0][: num_computed - known]
     assert engine.scheduler.blocks.grow(sequence)
-    chunk = Chunk(sequence, chunk.start, num_computed)
-    engine.runner.run([chunk])
+    chunk = Chunk(sequence, chunk.start, num_computed, tuple(sequence.token_ids[known:]))
     del sequence.token_ids[known:]
+    engine.runner.run([chunk])
     samples = {engine.branches[sequence]: [*map(Sample, tokens)]}
     engine._commit([chunk], StepResult({}, samples))
     return sequence

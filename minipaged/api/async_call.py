@@ -10,7 +10,7 @@ from minipaged.engine.request import BaseRequest
 from minipaged.outputs import RequestOutput
 
 
-class AsyncSubscription(Call):
+class AsyncCall(Call):
     def __init__(self, requests: Sequence[BaseRequest]) -> None:
         super().__init__(requests)
         self.loop = asyncio.get_running_loop()
@@ -37,7 +37,7 @@ def wake_readers(calls: Iterable[Call]) -> None:
     """One wake-up for each event loop, rather than one for each token."""
     by_loop = defaultdict(list)
     for call in calls:
-        if isinstance(call, AsyncSubscription):
+        if isinstance(call, AsyncCall):
             by_loop[call.loop].append(call.posted)
     for loop, events in by_loop.items():
         with suppress(RuntimeError):  # that loop has been closed
