@@ -1,5 +1,14 @@
 """The arithmetic of a decoder, behind one interface. Nothing here knows about the engine."""
 
-from minipaged_kernels.interface import Activation, Array, Backend, Batch, Draw, KVCache, Linear
+from minipaged_kernels.interface import (
+    Activation,
+    Array,
+    Backend,
+    Batch,
+    Draw,
+    Graphs,
+    KVCache,
+    Linear,
+)
 
-__all__ = ["Activation", "Array", "Backend", "Batch", "Draw", "KVCache", "Linear"]
+__all__ = ["Activation", "Array", "Backend", "Batch", "Draw", "Graphs", "KVCache", "Linear"]

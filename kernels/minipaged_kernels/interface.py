@@ -1,5 +1,6 @@
 """What a model may ask of a back end. `reference.py` is the specification of each operation."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 # every operation would take a sixth of a decode step. Models only pass these along.
 # `Backend.array` makes one, and `torch.as_tensor` views one, without a copy.
 Array = Any
+Forward = Callable[[], Array]  # a pass through the model, on arrays that are already chosen
 
 
 class Batch(NamedTuple):
@@ -65,6 +67,14 @@ class Linear(Protocol):
         """Rows of the matrix, [ids, inputs]: so a tied embedding and head are stored once."""
 
 
+class Graphs(NamedTuple):
+    """How a back end records a pass's kernel launches, to replay them without Python."""
+
+    record: Callable[[Forward], Forward]  # from a pass to its replay
+    sizes: tuple[int, ...]  # the numbers of rows that are worth a recording, in rising order
+    decodes_only: bool  # a replay takes one row for each sequence, and no longer chunks
+
+
 class Backend(Protocol):
     name: str
     device: torch.device
@@ -72,6 +82,12 @@ class Backend(Protocol):
     kv_dtype: torch.dtype  # of the cache
     quantized: bool  # its linear layers are int8
     is_exact: bool  # nothing is rounded to fewer bits than float32's
+    widens_weights: bool  # it stores a checkpoint's 16-bit weights as `dtype`, not as they are
+    has_own_matmul: bool  # `linear` packs or quantises, so `torch.nn.Linear` cannot stand in
+    needs_warm_up: bool  # each kernel is compiled when first called, and no check has called it
+
+    def graphs(self, longest_chunk: int) -> Graphs | None:
+        """For steps with up to `longest_chunk` rows a sequence. None if it cannot record."""
 
     def array(self, data: Tensor | ndarray) -> Array:
         """The same numbers, of the same dtype, where and as this back end wants them."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
+from minipaged_kernels.interface import Activation, Batch, Draw, Graphs, KVCache, Linear
 from minipaged_kernels.quantization import QuantizedLinear
 
 QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
@@ -28,6 +28,8 @@ class DenseLinear:
 
 class ReferenceBackend:
     name = "reference"
+    widens_weights = True
+    needs_warm_up = False
 
     def __init__(
         self,
@@ -40,8 +42,12 @@ class ReferenceBackend:
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         self.quantized = quantized
+        self.has_own_matmul = quantized
         self.is_exact = min(dtype.itemsize, self.kv_dtype.itemsize) >= 4 and not quantized
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
+
+    def graphs(self, longest_chunk: int) -> Graphs | None:
+        return None
 
     def array(self, data: Tensor | ndarray) -> Tensor:
         tensor = torch.as_tensor(data)

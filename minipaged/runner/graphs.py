@@ -4,25 +4,18 @@ A graph is tied to the addresses and shapes it was recorded with. So there is on
 batch sizes, all reading the same static buffers, and a step is padded up to the next size.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from minipaged.models.base import Model
+from minipaged.runner.devices import on_device
 from minipaged.runner.runner import Runner, flatten
 from minipaged.sequence import Chunk, Sequence, blocks_for
-from minipaged_kernels import Array, Batch
-from minipaged_kernels.gpu.self_check import require_close
-
-Forward = Callable[[], Array]
-Recorder = Callable[[Forward], Forward]  # from a function to the replay of its launches
-
-GPU_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-CPU_SIZES = (1, 2, 3, 4)  # here a spare row is not free, and in larger steps Python hardly counts
-CPU_SIZES_WITH_DRAFTS = (*CPU_SIZES, 5, 6, 7, 8)
+from minipaged_kernels import Array, Batch, Graphs
+from minipaged_kernels.interface import Forward
+from minipaged_kernels.tolerance import require_close
 
 
 class GraphRunner(Runner):
@@ -34,22 +27,18 @@ class GraphRunner(Runner):
         self.longest_chunk = 1  # that is replayed
 
     def record_graphs(
-        self,
-        record: Recorder,
-        sizes: tuple[int, ...],
-        most_rows: int,
-        max_length: int,
-        longest_chunk: int = 1,
+        self, graphs: Graphs, most_rows: int, max_length: int, longest_chunk: int = 1
     ) -> None:
         """Raises, and keeps no graph, if recording fails or a replay differs from an eager step."""
-        self.longest_chunk, largest = longest_chunk, min(most_rows, sizes[-1])
-        sizes = (*(size for size in sizes if size < largest), largest)
+        self.longest_chunk, self.decodes_only = longest_chunk, graphs.decodes_only
+        largest = min(most_rows, graphs.sizes[-1])
+        sizes = [size for size in graphs.sizes if size < largest] + [largest]
         width = min(blocks_for(max_length, self.block_size), self.num_blocks)
         self.static = spare_rows(largest, width).on(self.backend)
         try:
             for size in reversed(sizes):  # largest first, so that the others reuse its memory
                 batch = first_rows(self.static, size)
-                self.replays[size] = record(partial(self.model.forward, batch, self.caches))
+                self.replays[size] = graphs.record(partial(self.model.forward, batch, self.caches))
             self._check_a_replay(min(4, largest, self.num_blocks), length=min(2, self.block_size))
         except BaseException:
             self.replays.clear()
@@ -65,8 +54,8 @@ class GraphRunner(Runner):
             return self.replays[size]()[:rows]
 
     def _fill_buffers(self, batch: Batch, size: int) -> None:
-        # Our CPU attention takes any chunks, but Triton's was recorded for decodes.
-        if len(batch.positions) > len(batch.context_lens) and self.backend.name != "cpu":
+        has_longer_chunks = len(batch.positions) > len(batch.context_lens)
+        if has_longer_chunks and self.decodes_only:
             batch = as_decodes(batch)
         padded = spare_rows(size, batch.block_tables.shape[1])
         for target, rows in zip(padded, batch, strict=True):
@@ -75,7 +64,8 @@ class GraphRunner(Runner):
         np.maximum.accumulate(padded.query_starts, out=padded.query_starts)
         # Table columns past this batch's width keep old numbers, which no context length reaches.
         for buffer, new in zip(self.static, padded.on(self.backend), strict=True):
-            buffer[tuple(map(slice, new.shape))] = new
+            corner = tuple(slice(length) for length in new.shape)
+            buffer[corner] = new
 
     def _check_a_replay(self, count: int, length: int) -> None:
         sequences = [Sequence([block] * length, block_table=[block]) for block in range(count)]
@@ -118,29 +108,3 @@ def as_decodes(batch: Batch) -> Batch:
 def first_rows(batch: Batch, count: int) -> Batch:
     views = Batch(*(column[:count] for column in batch))
     return views._replace(query_starts=batch.query_starts[: count + 1])
-
-
-def on_device(device: torch.device) -> torch.cuda.device:
-    """Triton and graphs launch on the current GPU, wherever their tensors are."""
-    return torch.cuda.device(-1 if device.index is None else device.index)
-
-
-def cuda_graph_recorder() -> Recorder:
-    memory_pool = torch.cuda.graph_pool_handle()  # shared, as graphs never run at the same time
-    stream = torch.cuda.Stream()
-
-    def record(forward: Forward) -> Forward:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            forward()  # compiling kernels and setting up cuBLAS cannot be recorded
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=memory_pool, stream=stream):
-            output = forward()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-    return record

@@ -10,15 +10,8 @@ from minipaged.config import EngineConfig
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.models.base import ModelShape
-from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
-from minipaged.runner.graphs import (
-    CPU_SIZES,
-    CPU_SIZES_WITH_DRAFTS,
-    GPU_SIZES,
-    GraphRunner,
-    cuda_graph_recorder,
-    on_device,
-)
+from minipaged.runner.devices import choose_backend, choose_dtype, fall_back, on_device
+from minipaged.runner.graphs import GraphRunner
 from minipaged.runner.runner import Runner
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes, choose_num_blocks, cpu_budget, gpu_budget
 from minipaged.sequence import Chunk, Sequence
@@ -47,7 +40,7 @@ def start_runner(
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):
-                    widens = backend.name != "cpu"
+                    widens = backend.widens_weights
                     pretrained.require_memory("The model", dtype, widens, backend.quantized)
                 model = pretrained.load(backend)
                 budget = cpu_budget(local_ranks, draft.weights)
@@ -70,8 +63,8 @@ def start_runner(
                 "The GPU has too little memory for this model and its largest step. Choose a "
                 "smaller model or a 16-bit dtype, or lower max_num_batched_tokens and max_num_seqs."
             ) from error
-        if backend.name == "cpu":
-            compile_kernels(runner)
+        if backend.needs_warm_up:
+            warm_up(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
         if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
             longest = longest_replayed_chunk(config, is_draft)
@@ -86,8 +79,8 @@ def longest_replayed_chunk(config: EngineConfig, is_draft: bool) -> int:
     return 1 + config.speculation.num_speculative_tokens if config.speculation else 1
 
 
-def compile_kernels(runner: Runner) -> None:
-    """Steps of one token and of two, so that it happens now and not during a request."""
+def warm_up(runner: Runner) -> None:
+    """Call every kernel, on one token and on two, so that none is compiled during a request."""
     draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
     for count in (1, 2):
         hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)] * count)
@@ -101,17 +94,8 @@ def compile_kernels(runner: Runner) -> None:
 def record_graphs(
     runner: GraphRunner, most_rows: int, max_model_len: int, longest_chunk: int
 ) -> None:
-    backend = runner.backend
     try:
-        if backend.name == "cpu":
-            from minipaged_kernels.cpu import record
-
-            # Chunks of two, such as a draft model has, seldom need the larger sizes.
-            sizes = CPU_SIZES_WITH_DRAFTS if longest_chunk > 2 else CPU_SIZES
-            runner.record_graphs(record, sizes, most_rows, max_model_len, longest_chunk)
-        elif backend.name == "triton" and backend.device.type == "cuda":
-            runner.record_graphs(
-                cuda_graph_recorder(), GPU_SIZES, most_rows, max_model_len, longest_chunk
-            )
+        if graphs := runner.backend.graphs(longest_chunk):
+            runner.record_graphs(graphs, most_rows, max_model_len, longest_chunk)
     except Exception as error:
         fall_back(f"Graphs cannot be used ({summarise(error)})", "Running without them")

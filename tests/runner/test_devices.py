@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,30 @@ def test_a_t4_gets_float16_and_triton_behind_the_self_check(pretend, monkeypatch
         assert choose_dtype(EngineConfig(), CUDA, BFLOAT16_CHECKPOINT) == torch.float16
     backend = choose_backend(EngineConfig(), CUDA, torch.float16, SHAPE)
     assert (backend.name, backend.tensor_cores, checked) == ("triton", False, [backend])
+
+
+@pytest.mark.triton
+def test_triton_records_cuda_graphs_that_share_one_pool(pretend, monkeypatch):
+    from minipaged_kernels.gpu.backend import TritonBackend
+
+    events = []
+
+    @contextmanager
+    def capture(graph, pool, stream):
+        events.append(f"capture into {pool} on {stream}")
+        yield
+        events.append("end")
+
+    graph = SimpleNamespace(replay=lambda: events.append("replay"))
+    pretend(Stream="side", stream=nullcontext(), synchronize=None, CUDAGraph=graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", iter(["pool", "another"]).__next__)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    graphs = TritonBackend(CUDA, torch.float16).graphs(longest_chunk=1)
+    replays = [graphs.record(lambda: events.append("pass") or len(events)) for _ in range(2)]
+    assert events == ["pass", "capture into pool on side", "pass", "end"] * 2
+    assert [replay() for replay in replays] == [3, 7]  # what each captured pass returned
+    assert events[8:] == ["replay"] * 2
+    assert TritonBackend(devices.CPU, torch.float32).graphs(longest_chunk=1) is None
 
 
 def test_a_card_older_than_a_t4_gets_the_reference(pretend):
@@ -186,7 +211,7 @@ def test_graphs_that_cannot_be_recorded_leave_an_eager_engine(monkeypatch):
         raise RuntimeError("capture was invalidated")
 
     model = tiny_model("llama")
-    monkeypatch.setattr("minipaged_kernels.cpu.record", fail)
+    monkeypatch.setattr("minipaged_kernels.cpu.backend.record", fail)
     with pytest.warns(FallbackWarning, match="capture was invalidated"):
         llm = harsh_llm(model)
     assert_matches_hf(llm, model, [[1, 2, 3]], 6)

@@ -1,13 +1,15 @@
 """The whole engine on the Triton kernels: on the GPU if there is one, else in the interpreter."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 from minipaged.parity import load_reference, reference_greedy
-from minipaged.runner.graphs import GPU_SIZES, GraphRunner
+from minipaged.runner.graphs import GraphRunner
 from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels.gpu.graphs import cuda_graphs
 from support.harness import (
     TRITON_DEVICE,
     as_prompt,
@@ -66,10 +68,13 @@ def eager_stand_in(calls):
 
 
 def with_graphs(llm, most_sequences, record, longest_chunk=1):
+    """As a GPU would have them, but recorded by `record`."""
     plain = llm.engine.runner
     runner = llm.engine.runner = GraphRunner(plain.model, plain.num_blocks, plain.block_size)
     runner.caches = plain.caches
-    runner.record_graphs(record, GPU_SIZES, most_sequences, 32, longest_chunk)
+    with mock.patch.multiple(torch.cuda, graph_pool_handle=mock.DEFAULT, Stream=mock.DEFAULT):
+        graphs = cuda_graphs()._replace(record=record)
+    runner.record_graphs(graphs, most_sequences, 32, longest_chunk)
     return runner
 
 

@@ -9,10 +9,10 @@ from minipaged_kernels.cpu import formats, rowwise
 from minipaged_kernels.cpu.attention import paged_attention
 from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memory
 from minipaged_kernels.cpu.int8 import Int8Linear
-from minipaged_kernels.cpu.jit import thread_count
+from minipaged_kernels.cpu.jit import record, thread_count
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
 from minipaged_kernels.cpu.sample import mask_logits, penalise, sample
-from minipaged_kernels.interface import Activation, Batch, Draw, KVCache, Linear
+from minipaged_kernels.interface import Activation, Batch, Draw, Graphs, KVCache, Linear
 
 # Empty arrays rather than None, so that one compiled kernel serves both cases.
 _NO_BIAS = np.empty(0, np.float32)
@@ -32,6 +32,9 @@ class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
+    widens_weights = False
+    has_own_matmul = True
+    needs_warm_up = True
 
     def __init__(
         self,
@@ -45,6 +48,12 @@ class CpuBackend:
         self.arena = Arena()
         self.threads = thread_count()
         keep_freed_memory()
+
+    def graphs(self, longest_chunk: int) -> Graphs:
+        # A spare row is not free here, and in larger steps Python hardly counts. Chunks of two,
+        # such as a draft model has, seldom need more than four rows.
+        most_rows = 8 if longest_chunk > 2 else 4
+        return Graphs(record, sizes=tuple(range(1, most_rows + 1)), decodes_only=False)
 
     def array(self, data: Tensor | ndarray) -> ndarray:
         return np.ascontiguousarray(data)

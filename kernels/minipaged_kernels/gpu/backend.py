@@ -9,7 +9,8 @@ from triton import next_power_of_2 as padded
 
 from minipaged_kernels.gpu import AMPERE, is_older_than, rowwise
 from minipaged_kernels.gpu.attention import paged_attention
-from minipaged_kernels.interface import Activation, Batch, KVCache
+from minipaged_kernels.gpu.graphs import cuda_graphs
+from minipaged_kernels.interface import Activation, Batch, Graphs, KVCache
 from minipaged_kernels.reference import ReferenceBackend
 
 # Keep fused multiply-adds, which Triton 3.10 turns off by default and 3.9 warns about.
@@ -31,6 +32,9 @@ class TritonBackend(ReferenceBackend):
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self.programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         self.tensor_cores = not is_older_than(AMPERE, device)
+
+    def graphs(self, longest_chunk: int) -> Graphs | None:
+        return cuda_graphs() if self.device.type == "cuda" else None
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._add_norm(residual, x, weight, None, eps)

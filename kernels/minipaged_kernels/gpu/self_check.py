@@ -1,13 +1,15 @@
 """Checking the Triton kernels against the reference at start, as the GPU may be an untested one."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from minipaged_kernels.interface import Activation, Backend, Batch
 from minipaged_kernels.reference import ReferenceBackend
+from minipaged_kernels.tolerance import TOLERANCE, require_close
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 CONTEXT = 600  # long enough to be split
 
 
@@ -22,12 +24,6 @@ def check_kernels(
     expected = _exercise(reference, *shape)
     for name, actual in _exercise(backend, *shape).items():
         require_close(name, actual.cpu(), expected[name], tolerance)
-
-
-def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float = 0) -> None:
-    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
-    if not error <= (tolerance or TOLERANCE[expected.dtype]):  # written so that NaN fails
-        raise ArithmeticError(f"{name} has a relative error of {error:.1e}")
 
 
 def _exercise(
@@ -46,7 +42,7 @@ def _exercise(
     results["QK norm"] = random(2, width)
     ops.norm_heads(results["QK norm"], random(heads, head_size), 1e-5)
 
-    num_blocks = -(-CONTEXT // block_size)
+    num_blocks = math.ceil(CONTEXT / block_size)
     cache = ops.allocate_cache(num_blocks, block_size, kv_heads, head_size)
     for array in cache:
         array.copy_(random(*array.shape))
@@ -54,11 +50,12 @@ def _exercise(
     # Attention has three builds. Running each here also keeps compilation out of later steps.
     spans = {"prompt": (0, 5), "decode": (5, 6), "split decode": (CONTEXT - 1, CONTEXT)}
     for name, (start, end) in spans.items():
-        table = np.arange(num_blocks)[::-1][: -(-end // block_size)].copy()
+        table = np.arange(num_blocks)[::-1][: math.ceil(end / block_size)].copy()
         positions = np.arange(start, end)
         slots = table[positions // block_size] * block_size + positions % block_size
         starts, lengths = np.array([0, end - start]), np.array([end])
-        batch = Batch(0 * positions, positions, slots, starts, lengths, table[None]).on(ops)
+        token_ids = np.zeros_like(positions)
+        batch = Batch(token_ids, positions, slots, starts, lengths, table[None]).on(ops)
         rotation = None if head_size % 2 else ops.rotation(batch.positions, frequencies, 1.0)
         qkv = random(end - start, (heads + 2 * kv_heads) * head_size)
         queries = ops.write_cache(qkv, cache, batch, rotation)

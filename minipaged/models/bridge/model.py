@@ -163,7 +163,7 @@ def _private_copy(original: Any, backend: Backend) -> Any:
     model.load_state_dict(original.state_dict(), assign=True)
     model.requires_grad_(False)
 
-    if backend.name == "cpu" or backend.quantized:
+    if backend.has_own_matmul:
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear:  # a subclass may compute something else

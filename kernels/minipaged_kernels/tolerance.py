@@ -1,0 +1,12 @@
+"""How close two ways of computing the same thing must be, for the checks that run at start."""
+
+import torch
+from torch import Tensor
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float = 0) -> None:
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    if not error <= (tolerance or TOLERANCE[expected.dtype]):  # written so that NaN fails
+        raise ArithmeticError(f"{name} has a relative error of {error:.1e}")
