@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.conversion import model_class, to_transformers
+from minipaged.loading.footprint import require_memory
 from minipaged.loading.lora.adapter import Adapter
 from minipaged.loading.lora.merge import AdapterTensors
 from minipaged.loading.multimodal import keep_text_model, text_config
@@ -50,7 +51,7 @@ def load_reference(
 ) -> Any:
     """As little of our own code as the checkpoint allows, so that a fault of ours shows."""
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
-    pretrained.require_memory("Hugging Face's model", dtype)
+    require_memory("Hugging Face's model", pretrained, dtype)
     source, adapter, config = pretrained.origin, pretrained.adapter, pretrained.whole_config
     checkpoint = Checkpoint.from_files(find_weight_files(source))
     # With these, Transformers' own loader would read something else than the user means.

@@ -34,6 +34,7 @@ def plan(
     import torch
 
     from minipaged.api.assembly import choose_max_model_len
+    from minipaged.loading.footprint import loaded_bytes
     from minipaged.loading.pretrained import Pretrained
     from minipaged.models.bridge.support import count_parameters
     from minipaged.runner.devices import choose_kv_dtype
@@ -50,7 +51,8 @@ def plan(
 
     def on(device: str, default: torch.dtype) -> Capacity:
         dtype = default if options.dtype == "auto" else getattr(torch, options.dtype)
-        weight_bytes = round(pretrained.loaded_bytes(parameters, dtype, device != "cpu", quantized))
+        widens = device != "cpu"
+        weight_bytes = round(loaded_bytes(pretrained, parameters, dtype, widens, quantized))
         kv_dtype = choose_kv_dtype(options, torch.device(device), dtype)
         return capacity(config, size, weight_bytes, kv_dtype, context, typical, block_size)
 

@@ -52,4 +52,4 @@ def with_default_speculation(model: str, options: dict[str, Any]) -> dict[str, A
     description = Pretrained.open(
         model, config.revision, config.trust_remote_code, config.model_impl
     )
-    return options | {"speculative_config": NGRAM} if description.is_native else options
+    return options | {"speculative_config": NGRAM} if description.definition else options

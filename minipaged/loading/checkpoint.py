@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from minipaged.checks import explain_failure
 from minipaged.loading.weight_files import WeightFiles
+from minipaged.models.weights import refuse_if_quantised
 
 Reader = Callable[[], Tensor]
 
@@ -80,11 +80,6 @@ class Checkpoint:
         return tensor
 
 
-def refuse_if_quantised(name: str, tensor: Tensor) -> None:
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
-        raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")
-
-
 def refuse_missing(name: str) -> NoReturn:
     raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
 
@@ -117,7 +112,10 @@ def _read(path: Path, name: str) -> Tensor:
 
 def _wrapper_prefix(names: list[str]) -> str:
     """A model has several parts, so what all names begin with belongs to something around it."""
-    levels = map(set, zip(*(name.split(".")[:-2] for name in names), strict=False))
-    # OPT is the exception: its body has one part, the decoder.
-    shared = takewhile(lambda parts: len(parts) == 1 and parts != {"decoder"}, levels)
-    return "".join(f"{part}." for (part,) in shared)
+    prefix = ""
+    for parts in zip(*(name.split(".")[:-2] for name in names), strict=False):
+        # OPT is the exception: its body has one part, the decoder.
+        if len(set(parts)) > 1 or parts[0] == "decoder":
+            break
+        prefix += f"{parts[0]}."
+    return prefix

@@ -5,10 +5,8 @@ import re
 from typing import Any
 
 from minipaged.loading.checkpoint import Checkpoint
+from minipaged.models.families import MULTIMODAL
 
-# Given text alone, these run their text model unchanged. Others need not: PaliGemma, for one,
-# lets a prompt's tokens attend forwards.
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llava", "mistral3")
 OTHER_MODALITY = re.compile(r"(embed_)?(vision|audio)[a-z_]*\.|multi_modal_projector\.")
 TEXT_MODEL = re.compile(r"^language_model\.(model\.)?")
 

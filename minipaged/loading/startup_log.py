@@ -11,7 +11,7 @@ logger = logging.getLogger("minipaged")
 
 
 def log_what_runs(pretrained: Pretrained) -> None:
-    code = "our own definition" if pretrained.is_native else "Transformers' code and our attention"
+    code = "our own definition" if pretrained.definition else "Transformers' code and our attention"
     logger.info(f"Running {pretrained.config.model_type} on {code}.")
     if pretrained.is_multimodal:
         logger.info(f"It is the text model of a {pretrained.whole_config.model_type} checkpoint.")
@@ -20,8 +20,8 @@ def log_what_runs(pretrained: Pretrained) -> None:
     if adapter := pretrained.adapter:
         logger.info(f"Merging the adapter {adapter.source.name!r} into {pretrained.origin.name!r}.")
         adapter.warn_of_unknown_options()
-    generation_config, (context, _) = pretrained.generation_config, context_limit(pretrained.config)
-    if ignored := ignored_settings(generation_config, context):
+    context, _ = context_limit(pretrained.config)
+    if ignored := ignored_settings(pretrained.generation_config, context):
         named = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in ignored.items())
         why = " It does not set do_sample." if ignored.keys() & SAMPLING else ""
         logger.warning(f"These settings of the generation config are not applied: {named}.{why}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from minipaged.models.base import ModelShape, read_activation
+from minipaged.models.splits import ColumnParallel, Plan, Replicated, RowParallel
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Batch, KVCache
 
@@ -60,3 +61,18 @@ class GPT2Layer:
 
         x = self.up(ops.add_layer_norm(residual, x, *self.mlp_norm, self.eps))
         return self.down(ops.activate(x, self.activation, gated=False))
+
+
+# Only tensor parallelism reads this: see parallel/shards.py.
+TENSOR_PARALLEL_PLAN: Plan = {
+    "wte": Replicated(),
+    "wpe": Replicated(),
+    "h.*.ln_1": Replicated(),
+    "h.*.attn.c_attn": ColumnParallel(by="heads", fused=3),  # queries, keys and values
+    "h.*.attn.c_proj": RowParallel(by="heads"),
+    "h.*.ln_2": Replicated(),
+    "h.*.mlp.c_fc": ColumnParallel(by="units"),
+    "h.*.mlp.c_proj": RowParallel(by="units"),
+    "ln_f": Replicated(),
+    "lm_head": Replicated(),
+}

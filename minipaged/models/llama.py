@@ -5,6 +5,7 @@ from typing import Any
 from minipaged import checks
 from minipaged.models.base import ModelShape, read_activation
 from minipaged.models.rope import rope_frequencies
+from minipaged.models.splits import ColumnParallel, PerHead, Plan, Replicated, RowParallel
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Batch, KVCache
 
@@ -32,7 +33,7 @@ class Llama:
     def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         # `x` is what the last block wants to add to the residual stream. The next norm adds it.
         residual = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
-        x = 0 * residual
+        x = 0 * residual  # zeros, in whichever kind of array the back end uses
         rotation = self.backend.rotation(batch.positions, self.frequencies, self.rope_scale)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.forward(residual, x, rotation, cache, batch)
@@ -100,3 +101,22 @@ def sliding_window(config: Any, layer: int) -> int | None:
         if kind == "full_attention":
             return None
     return None if window is None else checks.integer("sliding_window", window, 1)
+
+
+# Only tensor parallelism reads this: see parallel/shards.py.
+TENSOR_PARALLEL_PLAN: Plan = {
+    "embed_tokens": Replicated(),
+    "layers.*.input_layernorm": Replicated(),
+    "layers.*.self_attn.q_proj": ColumnParallel(by="heads"),
+    "layers.*.self_attn.k_proj": ColumnParallel(by="heads"),
+    "layers.*.self_attn.v_proj": ColumnParallel(by="heads"),
+    "layers.*.self_attn.q_norm": PerHead(),
+    "layers.*.self_attn.k_norm": PerHead(),
+    "layers.*.self_attn.o_proj": RowParallel(by="heads"),
+    "layers.*.post_attention_layernorm": Replicated(),
+    "layers.*.mlp.gate_proj": ColumnParallel(by="units"),
+    "layers.*.mlp.up_proj": ColumnParallel(by="units"),
+    "layers.*.mlp.down_proj": RowParallel(by="units"),
+    "norm": Replicated(),
+    "lm_head": Replicated(),
+}

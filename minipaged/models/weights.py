@@ -1,20 +1,26 @@
 """From a checkpoint's named tensors to a back end's layers."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from minipaged.loading.checkpoint import Checkpoint, refuse_if_quantised
 from minipaged_kernels import Array, Backend, Linear
+
+
+class NamedTensors(Protocol):
+    """The part of a checkpoint that a definition reads."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def take(self, name: str) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Weights:
     """Every shape is checked against the config here, because the kernels check no bounds."""
 
-    checkpoint: Checkpoint
+    checkpoint: NamedTensors
     backend: Backend
     prefix: str = ""
 
@@ -34,24 +40,33 @@ class Weights:
 
     def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         """One layer from the named matrices, stacked. `outputs` gives the height of each."""
-        matrices = [self._take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self._take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        matrices = [self._matrix(name, size, inputs) for name, size in outputs.items()]
+        biases = [self._bias(name, size) for name, size in outputs.items() if bias]
         weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         return self.backend.linear(weight, torch.cat(biases) if bias else None)
 
     def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
         """GPT-2's linear layer, which is stored transposed."""
-        weight = self._take(f"{name}.weight", inputs, outputs)
-        return self.backend.linear(weight.T, self._take(f"{name}.bias", outputs))
+        weight = self._matrix(name, outputs, inputs, is_transposed=True)
+        return self.backend.linear(weight, self._bias(name, outputs))
 
     def embedding_and_head(self, name: str, config: Any) -> tuple[Linear, Linear]:
-        names = [f"{name}.weight", "lm_head.weight"]
+        names = [name, "lm_head"]
         if config.tie_word_embeddings:  # then either may be left out of the file
-            names = [name for name in names if name in self.checkpoint] or names
-        matrices = [self._take(name, config.vocab_size, config.hidden_size) for name in names]
+            names = [name for name in names if f"{name}.weight" in self.checkpoint] or names
+        matrices = [self._matrix(name, config.vocab_size, config.hidden_size) for name in names]
         embedding = self.backend.linear(matrices[0])
         is_tied = len(matrices) == 1 or torch.equal(*matrices)
         return embedding, embedding if is_tied else self.backend.linear(matrices[1])
+
+    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Tensor:
+        """[outputs, inputs], however it is stored."""
+        if is_transposed:
+            return self._take(f"{name}.weight", inputs, outputs).T
+        return self._take(f"{name}.weight", outputs, inputs)
+
+    def _bias(self, name: str, outputs: int) -> Tensor:
+        return self._take(f"{name}.bias", outputs)
 
     def _take(self, name: str, *shape: int) -> Tensor:
         name = self.prefix + name
@@ -60,3 +75,8 @@ class Weights:
             raise ValueError(f"Tensor {name!r} is {tuple(tensor.shape)}; the config says {shape}.")
         refuse_if_quantised(name, tensor)  # biases too
         return tensor
+
+
+def refuse_if_quantised(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")

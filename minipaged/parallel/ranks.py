@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import ModelShape
 from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
-from minipaged.parallel.shards import ShardedPretrained, Share
+from minipaged.parallel.shards import Share, load_share
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes
@@ -61,14 +62,14 @@ class Launch:
             if group.all_reduce_min(checksum) != -group.all_reduce_min(-checksum):
                 raise ValueError("The ranks were started with different models or options.")
             share = Share(shape, rank, size, group.all_reduce)
-            mine = ShardedPretrained(**vars(self.pretrained), share=share)
             runner = start_runner(
                 self.config,
-                mine,
+                self.pretrained,
                 device,
                 self.token_budget,
                 self.max_model_len,
                 self.draft,
+                load=partial(load_share, share=share),
                 local_ranks=local_ranks,
                 agree=group.all_reduce_min,
             )

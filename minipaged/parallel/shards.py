@@ -1,24 +1,35 @@
 """One rank's share of the weights. The model's code does not know that it has only a share.
 
-Matrices that open a block (QKV, gate, up) are cut by output, so each rank computes whole heads and
-whole MLP units on its own. The matrix that closes the block is cut by input, which leaves each
+Matrices that open a block (QKV, gate, up) are column-parallel, so each rank computes whole heads
+and whole MLP units on its own. The matrix that closes the block is row-parallel, which leaves each
 rank with a partial sum. An all-reduce adds those up: two a layer, and nothing else.
+
+Each definition's `TENSOR_PARALLEL_PLAN` says which of its tensors is which.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import Model, ModelShape
+from minipaged.models.splits import (
+    By,
+    ColumnParallel,
+    PerHead,
+    Plan,
+    Replicated,
+    RowParallel,
+    Split,
+)
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Backend, Linear
-
-ROW_PARALLEL = re.compile(r"(o_proj|down_proj|c_proj)\b")
 
 
 @dataclass(frozen=True)
@@ -29,19 +40,28 @@ class Share:
     all_reduce: Callable[[Tensor], None]  # over all ranks, in place
 
     def of(self, count: int) -> range:
-        """If it does not divide, earlier ranks get more."""
+        """If it does not divide, earlier ranks get one more."""
         each, extra = divmod(count, self.size)
-        start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        start, stop = (rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)
 
-    def of_heads(self, tensor: Tensor, axis: int) -> Tensor:
-        """Query heads go where their KV head goes."""
-        mine, width = self.of(self.shape.kv_heads), tensor.shape[axis] // self.shape.kv_heads
+    def count_heads(self, heads: int) -> int:
+        """How many of these query heads, or KV heads, are this rank's."""
+        return heads // self.shape.kv_heads * len(self.of(self.shape.kv_heads))
+
+    def cut(self, tensor: Tensor, axis: int, by: By) -> Tensor:
+        pieces = self.shape.kv_heads if by == "heads" else tensor.shape[axis]
+        mine, width = self.of(pieces), tensor.shape[axis] // pieces
         return tensor.narrow(axis, mine.start * width, len(mine) * width)
 
-    def of_units(self, tensor: Tensor, axis: int) -> Tensor:
-        mine = self.of(tensor.shape[axis])
-        return tensor.narrow(axis, mine.start, len(mine))
+
+def load_share(pretrained: Pretrained, backend: Backend, share: Share) -> Model:
+    assert pretrained.definition  # tensor parallelism opens a model with model_impl="native"
+    plan = pretrained.definition.tensor_parallel_plan
+    model = load_model(pretrained, backend, partial(ShardedWeights, share=share, plan=plan))
+    heads, kv_heads = share.count_heads(share.shape.heads), share.count_heads(share.shape.kv_heads)
+    model.shape = replace(share.shape, heads=heads, kv_heads=kv_heads)  # which sizes the cache
+    return model
 
 
 class RowParallelLinear:
@@ -56,19 +76,29 @@ class RowParallelLinear:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedWeights(Weights):
+    """A whole tensor is only a view of the file, until our part of it is copied."""
+
     share: Share
-
-    def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        return self._with_all_reduce(next(iter(outputs)), super().linear(outputs, inputs, bias))
-
-    def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
-        return self._with_all_reduce(name, super().conv1d(name, outputs, inputs))
+    plan: Plan
 
     def repeated_vectors(self, counts: dict[str, int], size: int) -> Array:
-        if "q_norm.weight" in counts:  # one row a head
-            mine, whole = len(self.share.of(self.share.shape.kv_heads)), self.share.shape.kv_heads
-            counts = {name: heads // whole * mine for name, heads in counts.items()}
-        return super().repeated_vectors(counts, size)
+        mine = {}
+        for name, count in counts.items():
+            module, _, _ = name.rpartition(".")  # without "weight" or "bias"
+            match self._split(module):
+                case PerHead():
+                    mine[name] = self.share.count_heads(count)
+                case Replicated():
+                    mine[name] = count
+                case other:
+                    raise ValueError(f"The vector {name!r} cannot be split as {other}.")
+        return super().repeated_vectors(mine, size)
+
+    def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
+        return self._with_all_reduce(list(outputs), super().linear(outputs, inputs, bias))
+
+    def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
+        return self._with_all_reduce([name], super().conv1d(name, outputs, inputs))
 
     def embedding_and_head(self, name: str, config: Any) -> tuple[Linear, Linear]:
         if self.share.rank == 0 or config.tie_word_embeddings:
@@ -77,36 +107,36 @@ class ShardedWeights(Weights):
         self.checkpoint.take("lm_head.weight")  # and drop it: only rank 0 computes logits
         return embedding, embedding
 
-    def _with_all_reduce(self, name: str, part: Linear) -> Linear:
-        return RowParallelLinear(part, self.share) if ROW_PARALLEL.search(name) else part
+    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Tensor:
+        whole = super()._matrix(name, outputs, inputs, is_transposed)
+        match self._split(name):
+            case ColumnParallel() as split:
+                return self._own_outputs(whole, split)
+            case RowParallel(by):
+                return self.share.cut(whole, axis=1, by=by)
+            case Replicated():
+                return whole
+            case other:
+                raise ValueError(f"The matrix {name!r} cannot be split as {other}.")
 
-    def _take(self, name: str, *shape: int) -> Tensor:
-        """The whole tensor is only a view of the file, until our part of it is copied."""
-        whole, share, name = super()._take(name, *shape), self.share, self.prefix + name
-        if not (place := re.search(r"\.(self_attn|attn|mlp)\.", name)) or "norm" in name:
-            return whole
-        cut = share.of_units if place[1] == "mlp" else share.of_heads
-        outputs, inputs = (-1, 0) if ".c_" in name else (0, -1)  # GPT-2's are transposed
-        if ".c_attn." in name:
-            return torch.cat([cut(third, outputs) for third in whole.chunk(3, outputs)], outputs)
-        if not ROW_PARALLEL.search(name):
-            return cut(whole, outputs)
-        return whole * (share.rank == 0) if name.endswith("bias") else cut(whole, inputs)
+    def _bias(self, name: str, outputs: int) -> Tensor:
+        whole, split = super()._bias(name, outputs), self._split(name)
+        if isinstance(split, ColumnParallel):
+            return self._own_outputs(whole, split)
+        if isinstance(split, RowParallel) and self.share.rank > 0:
+            return torch.zeros_like(whole)  # or the all-reduce would add it once for each rank
+        return whole
 
+    def _own_outputs(self, whole: Tensor, split: ColumnParallel) -> Tensor:
+        parts = [self.share.cut(part, axis=0, by=split.by) for part in whole.chunk(split.fused)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-@dataclass(frozen=True)
-class ShardedPretrained(Pretrained):
-    share: Share
+    def _with_all_reduce(self, names: list[str], part: Linear) -> Linear:
+        is_partial = any(isinstance(self._split(name), RowParallel) for name in names)
+        return RowParallelLinear(part, self.share) if is_partial else part
 
-    def weights(self, backend: Backend) -> Weights:
-        return ShardedWeights(self.checkpoint(), backend, share=self.share)
-
-    def load(self, backend: Backend) -> Model:
-        model, whole = super().load(backend), self.share.shape
-        kv_heads = len(self.share.of(whole.kv_heads))
-        heads = whole.heads // whole.kv_heads * kv_heads
-        model.shape = replace(whole, heads=heads, kv_heads=kv_heads)  # which sizes the cache
-        return model
-
-    def stored_bytes(self) -> float:
-        return super().stored_bytes() / self.share.size
+    def _split(self, module: str) -> Split:
+        key = re.sub(r"\.\d+\.", ".*.", self.prefix + module)
+        if key not in self.plan:
+            raise ValueError(f"The model's TENSOR_PARALLEL_PLAN does not say how {key!r} is split.")
+        return self.plan[key]

@@ -35,7 +35,9 @@ def main() -> None:
     logging.getLogger("minipaged").setLevel(logging.ERROR)  # rank 0 logs the same messages
     config, rank = EngineConfig(**spec["config"]), spec["rank"]
     device = choose_device(config)
-    pretrained = Pretrained.open(spec["model"], config.revision, config.trust_remote_code)
+    pretrained = Pretrained.open(
+        spec["model"], config.revision, config.trust_remote_code, config.model_impl
+    )
     store = dist.FileStore(spec["store"], config.tensor_parallel_size)
     store.set(f"ready/{rank}", "")
     store.wait(["go"], NO_TIMEOUT)

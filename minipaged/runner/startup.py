@@ -7,15 +7,17 @@ import torch
 
 from minipaged.checks import summarise
 from minipaged.config import EngineConfig
+from minipaged.loading.footprint import require_memory
+from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
-from minipaged.models.base import ModelShape
+from minipaged.models.base import Model, ModelShape
 from minipaged.runner.devices import choose_backend, choose_dtype, fall_back, on_device
 from minipaged.runner.graphs import GraphRunner
 from minipaged.runner.runner import Runner
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes, choose_num_blocks, cpu_budget, gpu_budget
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Draw
+from minipaged_kernels import Backend, Draw
 
 
 def start_runner(
@@ -27,12 +29,14 @@ def start_runner(
     draft: DraftBytes = NO_DRAFT,
     *,
     is_draft: bool = False,
+    load: Callable[[Pretrained, Backend], Model] = load_model,
     local_ranks: int = 1,
     agree: Callable[[int], int] = lambda num_blocks: num_blocks,
 ) -> Runner:
-    """In a split model, `local_ranks` share this machine, and all `agree` on a pool size.
+    """Memory is left for a `draft` model, which is started afterwards with `is_draft`.
 
-    Memory is left for a `draft` model, which is started afterwards with `is_draft`.
+    The last three are for a split model: each rank has its own `load`, `local_ranks` share this
+    machine, and all `agree` on a pool size.
     """
     dtype = choose_dtype(config, device, pretrained.config)
     with on_device(device):
@@ -40,13 +44,13 @@ def start_runner(
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):
-                    widens = backend.widens_weights
-                    pretrained.require_memory("The model", dtype, widens, backend.quantized)
-                model = pretrained.load(backend)
+                    widens, ranks = backend.widens_weights, config.tensor_parallel_size
+                    require_memory("The model", pretrained, dtype, widens, backend.quantized, ranks)
+                model = load(pretrained, backend)
                 budget = cpu_budget(local_ranks, draft.weights)
             else:
                 before = torch.cuda.memory_allocated()
-                model = pretrained.load(backend)
+                model = load(pretrained, backend)
                 agree(0)  # a rank that failed to load is noticed here, and not by NCCL
                 weight_bytes = torch.cuda.memory_allocated() - before
                 budget = gpu_budget(
@@ -66,7 +70,7 @@ def start_runner(
         if backend.needs_warm_up:
             warm_up(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
-        if not config.enforce_eager and pretrained.is_native and config.tensor_parallel_size == 1:
+        if not config.enforce_eager and pretrained.definition and config.tensor_parallel_size == 1:
             longest = longest_replayed_chunk(config, is_draft)
             most_rows = min(config.max_num_seqs * longest, token_budget)
             record_graphs(runner, most_rows, max_model_len, longest)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from minipaged import LLM
-from minipaged.loading import multimodal
+from minipaged.models import families
 from minipaged.parity import load_reference
 from support.checkpoints import (
     MULTIMODAL,
@@ -257,7 +257,7 @@ def test_a_hybrid_with_one_state_space_layer_is_still_refused():
 
 
 def test_every_multimodal_family_is_tested():
-    assert tuple(MULTIMODAL) == multimodal.MULTIMODAL
+    assert tuple(MULTIMODAL) == families.MULTIMODAL
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

@@ -11,7 +11,7 @@ import torch
 
 from minipaged import LLM
 from minipaged.config import DEFAULT_MODEL
-from minipaged.loading import pretrained as loading
+from minipaged.loading import footprint
 from minipaged.parity import load_reference
 from support.checkpoints import assert_loads_as, edit_config, edit_weights
 from support.harness import assert_matches_hf, generate, greedy, harsh_llm, run_python
@@ -134,7 +134,7 @@ def test_a_damaged_or_missing_file_is_named(folder, name, when_missing):
 
 def test_weights_too_large_for_memory(folder, monkeypatch):
     size = (folder / "model.safetensors").stat().st_size
-    monkeypatch.setattr(loading, "available_memory", lambda: 0.7 * size)
+    monkeypatch.setattr(footprint, "available_memory", lambda: 0.7 * size)
     with pytest.raises(ValueError, match="Choose a smaller model"):
         harsh_llm(folder)
     tiny_model("llama").bfloat16().save_pretrained(folder)

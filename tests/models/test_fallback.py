@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from minipaged.loading.pretrained import FAMILIES
 from minipaged.models.bridge.model import KernelLinear
+from minipaged.models.families import FAMILIES
 from minipaged.parity import load_reference
 from support.harness import (
     ROOT,

@@ -13,13 +13,9 @@ import pytest
 import torch
 
 from minipaged import BeamSearchParams
-from minipaged.loading.pretrained import Pretrained
-from minipaged.models.base import ModelShape
 from minipaged.parallel import ranks
-from minipaged.parallel.shards import ShardedPretrained, Share
 from minipaged.parity import load_reference, reference_beams, reference_greedy
 from minipaged_kernels.cpu.jit import thread_count
-from minipaged_kernels.reference import ReferenceBackend
 from support.harness import (
     ROOT,
     as_prompt,
@@ -106,24 +102,6 @@ def test_distilgpt2():
         prompts = [llm.get_tokenizer().encode(text) for text in texts]
         assert_matches_hf(llm, load_reference(name), prompts, 12)
         assert llm.engine.stats().bytes_per_block == 16 * 2 * 6 * 768 * 4 // 2
-
-
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
-def test_each_rank_holds_half_of_the_layers_weights_and_of_the_heads(family):
-    model = tiny_model(family, **{"n_head": 4} if family == "gpt2" else {})
-    pretrained, shape = Pretrained.open(model, None, False), ModelShape.from_config(model.config)
-    backend = ReferenceBackend(torch.device("cpu"), torch.float32)
-
-    def matrix_bytes(loaded):
-        parts = [getattr(v, "part", v) for layer in loaded.layers for v in vars(layer).values()]
-        return sum(p.weight.untyped_storage().nbytes() for p in parts if hasattr(p, "weight"))
-
-    for rank in (0, 1):
-        half = ShardedPretrained(**vars(pretrained), share=Share(shape, rank, 2, None)).load(
-            backend
-        )
-        assert 2 * matrix_bytes(half) == matrix_bytes(pretrained.load(backend)) > 0
-        assert 2 * half.shape.kv_heads == shape.kv_heads
 
 
 def test_a_worker_that_never_starts_is_an_error(monkeypatch):

@@ -13,15 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minipaged.loading.checkpoint import (
-    Checkpoint,
-    Reader,
-    open_tensors,
-    refuse_if_quantised,
-    short_name,
-)
+from minipaged.loading.checkpoint import Checkpoint, Reader, open_tensors, short_name
 from minipaged.loading.lora.adapter import Adapter
 from minipaged.loading.multimodal import keep_text_model, text_name
+from minipaged.models.weights import refuse_if_quantised
 
 LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in)\.weight")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from minipaged import checks
-from minipaged.loading.multimodal import MULTIMODAL
 from minipaged.models.base import ModelShape, declared_option
+from minipaged.models.families import MULTIMODAL
 
 RECURRENT_OPTION = re.compile(r"mamba|ssm_|state_size|conv_kernel|conv1d|conv_L_cache|lru_width")
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -55,8 +55,8 @@ def windows(config: Any) -> list[int | None]:
     if window is not None:
         checks.integer("sliding_window", window, 1)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    for kind in set(kinds) - ATTENTION_LAYERS:
-        raise Unsupported(f"it has layers of type {kind!r}")
+    if others := set(kinds) - ATTENTION_LAYERS:
+        raise Unsupported(f"it has layers of type {min(others)!r}")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
@@ -67,12 +67,13 @@ def count_parameters(config: Any, layers_only: bool = False, outside_linears: bo
     with torch.device("meta"):  # shapes without memory
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     linears = {name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
-    return sum(
-        parameter.numel()
-        for name, parameter in model.named_parameters()
-        if not (layers_only and not re.search(r"\.\d+\.", name))  # a layer's name has its number
-        and not (outside_linears and name.rpartition(".")[0] in linears)
-    )
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    names = list(sizes)
+    if layers_only:  # a layer's name has its number
+        names = [name for name in names if re.search(r"\.\d+\.", name)]
+    if outside_linears:
+        names = [name for name in names if name.rpartition(".")[0] not in linears]
+    return sum(sizes[name] for name in names)
 
 
 def _is_encoder(config: Any) -> bool:
