@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
+    constants,
     errors,
-    get_hf_file_metadata,
     hf_hub_download,
-    hf_hub_url,
+    list_repo_tree,
+    model_info,
     try_to_load_from_cache,
 )
 
@@ -17,6 +18,7 @@ from minipaged.checks import explain_failure, summarise
 
 NOT_OFFERED = (401, 403, 404)  # the hub does not tell a private model from a missing one
 ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", ADAPTER_CONFIG, "tokenizer_config.json")  # what we can use has one
 NOT_QUANTISED = (
     "GGUF and other checkpoints that are already quantised are not supported. Give the model that "
     "it was made from, with quantization='int8' (--quantization int8) to keep it small."
@@ -31,10 +33,11 @@ class Source:
         self.is_folder = Path(self.name).is_dir()
         self.revision = revision
         self.trust_remote_code = trust_remote_code
-        self.is_offline = False
+        self.is_offline = False  # then only what was downloaded before is used
+        self._on_hub: set[str] = set()
         if not self.is_folder:
             self._refuse_file()
-            self._pin_commit()
+            self._open_repository()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -50,16 +53,13 @@ class Source:
         if self.is_folder:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
-        if cached is not None or self.is_offline:  # the cache also remembers absent files
+        if self.is_offline:
+            cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
             return Path(cached) if isinstance(cached, str) else None
+        if filename not in self._on_hub:
+            return None
         with explain_failure(f"Cannot download {filename} of {self.name!r}"):
-            try:
-                return Path(hf_hub_download(self.name, filename, revision=self.revision))
-            except errors.EntryNotFoundError as error:
-                if not _is_absent(error):
-                    raise
-                return None
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
 
     def json(self, filename: str) -> dict[str, Any]:
         path = self.file(filename)
@@ -73,7 +73,8 @@ class Source:
     def what_it_may_be(self) -> str:
         """A sentence to follow the news that a file is missing, or else nothing."""
         folder = Path(self.name)
-        if any(folder.glob("*.gguf")) if self.is_folder else "gguf" in self.name.lower():
+        is_gguf = any(folder.glob("*.gguf")) if self.is_folder else "gguf" in self.name.lower()
+        if is_gguf:
             return f" It holds GGUF files. {NOT_QUANTISED}"
         inner = [
             path.parent
@@ -90,24 +91,26 @@ class Source:
         if path.is_file():
             raise ValueError(f"{self.name!r} is a file. Give the folder that holds the model.")
 
-    def _pin_commit(self, filename: str = "config.json") -> None:
-        """Ask the hub once, without retries. All files then come from one commit."""
+    def _open_repository(self) -> None:
         try:
-            url = hf_hub_url(self.name, filename, revision=self.revision)
-            get_hf_file_metadata(url)
-            # Downloading by the user's revision records its commit, for later use offline.
-            config = hf_hub_download(self.name, filename, revision=self.revision)
-            self.revision = Path(config).parent.name
+            self._pin_commit()
         except errors.HFValidationError:
             raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from None
         except Exception as error:
-            if _is_absent(error) and filename != ADAPTER_CONFIG:
-                return self._pin_commit(ADAPTER_CONFIG)
-            if isinstance(error, errors.RemoteEntryNotFoundError):
-                return  # a repository that holds only a tokenizer
-            self.is_offline = True  # what was downloaded before will do
-            if not any(map(self.file, ("config.json", ADAPTER_CONFIG, "tokenizer_config.json"))):
+            self.is_offline = True
+            if not any(map(self.file, CONFIGS)):
                 raise ValueError(f"Cannot get {self.name!r}: {self._diagnose(error)}") from error
+
+    def _pin_commit(self) -> None:
+        # Unlike the client's other calls, this one has a timeout and does not retry.
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        commit = model_info(self.name, revision=self.revision, timeout=timeout, expand=["sha"]).sha
+        self._on_hub = {entry.path for entry in list_repo_tree(self.name, revision=commit)}
+        if configs := [name for name in CONFIGS if name in self._on_hub]:
+            # Downloading by the user's revision records its commit, for later use offline.
+            path = hf_hub_download(self.name, configs[0], revision=self.revision)
+            commit = Path(path).parent.name
+        self.revision = commit
 
     def _diagnose(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -128,11 +131,3 @@ class Source:
 def _special_float(fields: dict[str, Any]) -> Any:
     """Transformers writes infinity as {"__float__": "Infinity"}."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
-
-
-def _is_absent(error: BaseException | None) -> bool:
-    """A mirror may answer with a plain 404, which the hub's client takes for a network fault."""
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__
-    is_plain_404 = type(error) is errors.HfHubHTTPError and error.response.status_code == 404
-    return is_plain_404 or isinstance(error, errors.RemoteEntryNotFoundError)

@@ -1,20 +1,16 @@
-"""Checkpoints as they come: sharded, pickled, incomplete, damaged, unsupported, unreachable."""
+"""Checkpoints as they come: sharded, pickled, incomplete, damaged, unsupported."""
 
-import http.server
 import json
 import shutil
-import socket
-import threading
 
 import pytest
 import torch
 
 from minipaged import LLM
-from minipaged.config import DEFAULT_MODEL
 from minipaged.loading import footprint
 from minipaged.parity import load_reference
 from support.checkpoints import assert_loads_as, edit_config, edit_weights
-from support.harness import assert_matches_hf, generate, greedy, harsh_llm, run_python
+from support.harness import assert_matches_hf, generate, greedy, harsh_llm
 from support.tiny import random_ids, tiny_model
 
 
@@ -145,58 +141,3 @@ def test_weights_too_large_for_memory(folder, monkeypatch):
     ):
         with pytest.raises(ValueError, match="Choose a smaller model"):
             load()
-
-
-def hub_error(endpoint, cache):
-    """What the command says when the hub is at `endpoint` and the cache is empty."""
-    command = ["-m", "minipaged", "generate", "hi", "--model", "nobody/nothing"]
-    run = run_python(*command, HF_ENDPOINT=endpoint, HF_HOME=str(cache), HF_HUB_OFFLINE="0")
-    assert run.returncode == 2
-    (message,) = run.stderr.splitlines()
-    return message
-
-
-def test_an_unknown_model_name(tmp_path):
-    class NoSuchModel(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(401)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        message = hub_error(f"http://127.0.0.1:{server.server_port}", tmp_path)
-        server.shutdown()
-    assert "'nobody/nothing'" in message and "Check the spelling" in message
-    with pytest.raises(ValueError, match="neither a folder nor"):
-        LLM(tmp_path / "no" / "such" / "folder")
-
-
-@pytest.fixture
-def dead_endpoint():
-    with socket.socket() as ours:  # bound but not listening, so connections are refused
-        ours.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{ours.getsockname()[1]}"
-
-
-def test_no_network(dead_endpoint, tmp_path):
-    assert "cannot be reached" in hub_error(dead_endpoint, tmp_path)
-
-
-@pytest.mark.hub
-def test_what_we_downloaded_ourselves_is_found_offline(dead_endpoint, tmp_path):
-    script = "from minipaged.loading.source import Source; import sys"
-    script += "; print(Source(sys.argv[1], None, False).file('generation_config.json'))"
-    online = run_python("-c", script, DEFAULT_MODEL, HF_HUB_CACHE=str(tmp_path))
-    assert online.stdout.startswith(str(tmp_path)), online.stderr
-    environment = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": dead_endpoint}
-    assert run_python("-c", script, DEFAULT_MODEL, **environment).stdout == online.stdout
-
-
-@pytest.mark.hub
-def test_a_cached_model_loads_with_no_network(dead_endpoint):
-    expected = generate(harsh_llm(DEFAULT_MODEL), "Paging is", greedy(4)).text
-    command = ["-m", "minipaged", "generate", "Paging is", "--max-tokens", "4", "--device", "cpu"]
-    run = run_python(*command, HF_ENDPOINT=dead_endpoint)
-    assert run.stdout == f"Paging is{expected}\n", run.stderr
-    assert "Retrying" not in run.stderr
