@@ -12,7 +12,7 @@ import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import FORMATS, PARSERS, Model, engine_flags, sampling_flags
-from minipaged.cli.speculation import with_default_speculation
+from minipaged.cli.speculation import open_description, with_default_speculation
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.sampling.params import SamplingParams, with_implied_temperature
 
@@ -116,7 +116,8 @@ def chat(
     """Talk to a chat model."""
     sampling |= {"max_tokens": max_tokens}
     SamplingParams(**sampling)  # a bad flag should not cost a download
-    llm, params = load(model, with_default_speculation(model, engine), sampling)
+    description = open_description(model, engine)
+    llm, params = load(description, with_default_speculation(description, engine), sampling)
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")
     print("/clear starts again, /exit leaves, Ctrl-C cuts an answer short.", file=sys.stderr)
@@ -137,7 +138,7 @@ def chat(
 
 
 def load(
-    model: str, engine: dict[str, Any], sampling: dict[str, Any]
+    model: Any, engine: dict[str, Any], sampling: dict[str, Any]
 ) -> tuple["LLM", SamplingParams]:
     SamplingParams(**sampling)  # a bad flag should not cost a model load
     from minipaged.api.llm import LLM

@@ -12,7 +12,7 @@ import typer
 from minipaged import checks
 from minipaged.cli.console import start_server_log
 from minipaged.cli.options import engine_flags
-from minipaged.cli.speculation import with_default_speculation
+from minipaged.cli.speculation import open_description, with_default_speculation
 from minipaged.cli.tls import tls_flags
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 
@@ -79,8 +79,9 @@ def serve(
         origins = read_origins(allowed_origins or [])
         if "*" in origins and not api_key:
             logger.warning("There is no API key: any web page that you open may use this model.")
-        engine = with_default_speculation(model, engine)
-        llm = AsyncLLM(model, max_num_queued_reqs=max_num_queued_reqs, **engine)
+        description = open_description(model, engine)
+        engine = with_default_speculation(description, engine)
+        llm = AsyncLLM(description, max_num_queued_reqs=max_num_queued_reqs, **engine)
         try:
             intake = Intake(llm.validator, served_model_name or [model], template)
             if template:  # a broken one should stop the server, not every client

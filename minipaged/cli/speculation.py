@@ -2,10 +2,15 @@
 
 import json
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minipaged import checks
 from minipaged.config import EngineConfig
+
+if TYPE_CHECKING:
+    import torch
+
+    from minipaged.loading.pretrained import Pretrained
 
 NGRAM = {"method": "ngram"}
 FLAGS: dict[str, tuple[Any, str]] = {
@@ -21,7 +26,8 @@ FLAGS: dict[str, tuple[Any, str]] = {
 def read_flags(given: dict[str, Any]) -> dict[str, Any]:
     """From engine flags to options of `LLM`. `--no-speculation` gives a config of None."""
     options = dict(given)
-    is_on, model, text = (options.pop(name, None) for name in FLAGS)
+    is_on = options.pop("speculation", None)
+    model, text = options.pop("draft_model", None), options.pop("speculative_config", None)
     if model is None and text is None:
         if is_on is not None:
             options["speculative_config"] = NGRAM if is_on else None
@@ -32,24 +38,36 @@ def read_flags(given: dict[str, Any]) -> dict[str, Any]:
         fields = {} if text is None else json.loads(text)
     if not isinstance(fields, dict):
         checks.reject("--speculative-config", "a JSON object", fields)
-    if model is not None and fields.setdefault("model", model) != model:
-        raise ValueError("--draft-model and --speculative-config name different models.")
+    if model is not None:
+        if fields.get("model", model) != model:
+            raise ValueError("--draft-model and --speculative-config name different models.")
+        fields["model"] = model
     return options | {"speculative_config": fields}
 
 
-def with_default_speculation(model: str, options: dict[str, Any]) -> dict[str, Any]:
+def with_default_speculation(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     """N-gram lookup, wherever logits do not depend on the batch, so that no token can change."""
+    from minipaged.runner.devices import uses_cpu_kernels
+
     config = EngineConfig(**options)
     if "speculative_config" in options or config.tensor_parallel_size > 1:
         return options
-    from minipaged.runner.devices import FallbackWarning, choose_device, uses_cpu_kernels
+    if uses_cpu_kernels(config, _device(config)) and open_description(model, options).definition:
+        return options | {"speculative_config": NGRAM}
+    return options
 
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the engine warns
-        if not uses_cpu_kernels(config, choose_device(config)):
-            return options
+
+def open_description(model: Any, options: dict[str, Any]) -> "Pretrained":
+    """Opening may ask the hub, so a command does it once, and hands the result to the engine."""
+    config = EngineConfig(**options)
+    _device(config)  # before Transformers is imported
     from minipaged.loading.pretrained import Pretrained
 
-    description = Pretrained.open(
-        model, config.revision, config.trust_remote_code, config.model_impl
-    )
-    return options | {"speculative_config": NGRAM} if description.definition else options
+    return Pretrained.open(model, config.revision, config.trust_remote_code, config.model_impl)
+
+
+def _device(config: EngineConfig) -> "torch.device":
+    from minipaged.runner.devices import FallbackWarning, choose_device
+
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the engine warns
+        return choose_device(config)
