@@ -82,7 +82,8 @@ def _generate_file(
 
     # What a rerun must keep. The pool and the device may change, to get past a crash.
     name = os.path.realpath(model) if os.path.isdir(model) else model
-    settings = {"model": name, **sampling, **{k: engine.get(k) for k in ("revision", "tokenizer")}}
+    settings = {"model": name, **sampling}
+    settings |= {name: engine.get(name) for name in ("revision", "tokenizer")}
     settings |= {name: engine[name] for name in PARSERS if name in engine}
     config = EngineConfig(**engine)
     options = {name: getattr(config, name) for name in (*FORMATS, "max_model_len")}

@@ -62,7 +62,7 @@ def flag_group(
                     flag, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
                 )
             )
-        wrapper.__dict__["__signature__"] = signature.replace(parameters=parameters)
+        wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
         return wrapper
 
@@ -71,10 +71,11 @@ def flag_group(
 
 def engine_flags(*without: str, with_parsers: bool = False) -> Callable[[Command], Command]:
     """Every command needs text, or else sets `skip_tokenizer_init` itself."""
-    left_out = {"skip_tokenizer_init", *without, *(() if with_parsers else PARSERS)}
-    return flag_group(
-        "engine", flags_of(EngineConfig, left_out) | speculation.FLAGS, speculation.read_flags
-    )
+    left_out = {"skip_tokenizer_init", *without}
+    if not with_parsers:
+        left_out.update(PARSERS)
+    flags = flags_of(EngineConfig, left_out) | speculation.FLAGS
+    return flag_group("engine", flags, speculation.read_flags)
 
 
 # Their defaults are those of the model's generation config.

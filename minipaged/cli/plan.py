@@ -109,4 +109,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
     if not match or not float(match[1]):
         checks.reject("--memory", "a size such as 24GB or 512MiB", text)
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])))
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    power = {"k": 1, "m": 2, "g": 3, "t": 4}[prefix]
+    return int(float(number) * base**power)

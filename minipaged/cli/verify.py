@@ -53,11 +53,11 @@ def report_distance(
         SamplingParams(temperature=0, max_tokens=max_tokens, logits_processors=[recorder])
         for recorder in recorders
     ]
-    answers = []
-    for result, logits in zip(
-        llm.generate(prompts, params, use_tqdm=False), recorders, strict=True
-    ):
-        answers.append(Answer(result.prompt_token_ids, list(result.outputs[0].token_ids), logits))
+    results = llm.generate(prompts, params, use_tqdm=False)
+    answers = [
+        Answer(result.prompt_token_ids, list(result.outputs[0].token_ids), logits)
+        for result, logits in zip(results, recorders, strict=True)
+    ]
     distance = measure_distance(_swap_for_reference(llm, model, revision), answers)
     print(f"Against Hugging Face in float32, over {distance.positions:,} positions:")
     print(f"  mean KL divergence  {distance.mean_kl:.1e}")
@@ -80,8 +80,9 @@ def check_parity(
     ties = failures = 0
     for result in results:
         (ours,) = result.outputs
-        # After an end token, allow one more: Hugging Face must stop there by itself.
-        limit = len(ours.token_ids) + (ours.finish_reason == "stop")
+        limit = len(ours.token_ids)
+        if ours.finish_reason == "stop":
+            limit += 1  # Hugging Face must stop at the end token by itself
         theirs = reference_greedy(reference, result.prompt_token_ids, limit)
         difference = first_difference(ours.token_ids, theirs)
         label = repr((result.prompt or "")[:50])
@@ -89,8 +90,10 @@ def check_parity(
             if list_matches:
                 print(f"same       {label}: {len(ours.token_ids)} tokens")
             continue
-        ties += difference.is_tie
-        failures += not difference.is_tie
+        if difference.is_tie:
+            ties += 1
+        else:
+            failures += 1
         print(
             f"{'tie      ' if difference.is_tie else 'DIFFERENT'}  {label}: new token "
             f"{difference.index + 1} is {describe(difference.ours)} here and "

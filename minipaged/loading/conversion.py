@@ -13,7 +13,8 @@ def model_class(config: Any) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as TEXT
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as MULTIMODAL
 
-    return (TEXT if type(config) in TEXT else MULTIMODAL)[type(config)]
+    classes = TEXT if type(config) in TEXT else MULTIMODAL
+    return classes[type(config)]
 
 
 def to_transformers(
@@ -34,8 +35,9 @@ def to_transformers(
             output_loading_info=True,
         )
     # Transformers would go on with random numbers.
-    for name in sorted(report["missing_keys"]):
-        refuse_missing(name)
-    for name, found, wanted in sorted(report["mismatched_keys"]):
+    if report["missing_keys"]:
+        refuse_missing(min(report["missing_keys"]))
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
         raise ValueError(f"Tensor {name!r} is {tuple(found)}; the config says {tuple(wanted)}.")
     return model, sorted(report["unexpected_keys"])

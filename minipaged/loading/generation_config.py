@@ -37,13 +37,15 @@ def read_generation_config(source: Source, model_settings: dict[str, Any] | None
     with explain_failure(f"Cannot read the generation config of {source.name!r}"):
         read = GenerationConfig.from_dict if has_file else GenerationConfig.from_model_config
         generation_config = read(settings)
-    vars(generation_config).update(unsupported)
+    for name, value in unsupported.items():
+        setattr(generation_config, name, value)
     return generation_config
 
 
 def read_end_token_ids(generation_config: Any, vocab_size: int) -> frozenset[int]:
     ids = generation_config.eos_token_id
-    ids = [] if ids is None else ids if isinstance(ids, list | tuple) else [ids]
+    if not isinstance(ids, list | tuple):
+        ids = [] if ids is None else [ids]
     ids = [int(each) if isinstance(each, float) and each.is_integer() else each for each in ids]
     checked = [checks.integer("The generation config's eos_token_id", each) for each in ids]
     return frozenset(each for each in checked if 0 <= each < vocab_size)

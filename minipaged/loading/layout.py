@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
-from minipaged.loading.lora.adapter import ADAPTER_FILES, Adapter
+from minipaged.loading.lora.adapter import Adapter, find_adapter_weights
 from minipaged.loading.lora.merge import is_merged_into
 from minipaged.loading.source import ADAPTER_CONFIG, Source
 from minipaged.loading.weight_files import find_weight_files, look_for_weight_files
@@ -28,7 +28,7 @@ def find_layout(source: Source) -> Layout:
             raise ValueError(f"{name!r} has an adapter's weights, but no {ADAPTER_CONFIG}.")
         return Layout(source)
     has_weights = source.file("config.json") and look_for_weight_files(source)
-    if has_weights and not any(map(source.file, ADAPTER_FILES)):
+    if has_weights and not find_adapter_weights(source):
         return Layout(source, None, f"{name!r} has {ADAPTER_CONFIG}, but no adapter to apply.")
     adapter = Adapter(source)
     return _beside_weights(adapter) if has_weights else _alone(adapter)

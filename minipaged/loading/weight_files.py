@@ -34,10 +34,11 @@ def look_for_weight_files(source: Source) -> WeightFiles | None:
             names = {tensor: str(name) for tensor, name in source.json(index)["weight_map"].items()}
         shards = {name: _shard(source, name) for name in sorted(set(names.values()))}
         found = {name: path for name, path in shards.items() if path}
-        if len(found) < len(shards) and (whole := source.file(filename)):
+        missing = shards.keys() - found.keys()
+        if missing and (whole := source.file(filename)):
             return WeightFiles([whole], left_over=index)
-        for name in sorted(shards.keys() - found):
-            raise ValueError(f"{source.name!r} lacks {name}, which its index lists.")
+        if missing:
+            raise ValueError(f"{source.name!r} lacks {min(missing)}, which its index lists.")
         has_both = source.is_folder and filename not in found and source.file(filename)
         by_tensor = {tensor: found[name] for tensor, name in names.items()}
         return WeightFiles(list(found.values()), by_tensor, filename if has_both else None)

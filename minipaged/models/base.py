@@ -75,8 +75,11 @@ def layers_differ(config: Any) -> bool:
 
 def declared_option(config: Any, option: str) -> Any:
     """None for a stray key: a config keeps whatever its file holds, even if no code reads it."""
-    value, kind = getattr(config, option, None), type(config)
-    return value if value is None or hasattr(kind, option) or hasattr(kind(), option) else None
+    if (value := getattr(config, option, None)) is None:
+        return None
+    kind = type(config)
+    is_declared = hasattr(kind, option) or hasattr(kind(), option)
+    return value if is_declared else None
 
 
 def read_activation(config: Any, option: str) -> Activation:

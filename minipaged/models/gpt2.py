@@ -14,7 +14,7 @@ class GPT2:
         """Refuse, before any weights are fetched, what could not be computed exactly."""
         shape = ModelShape.from_config(config)
         read_activation(config, "activation_function")
-        if not shape.heads * shape.head_size == shape.kv_heads * shape.head_size == config.n_embd:
+        if shape.heads * shape.head_size != config.n_embd or shape.kv_heads != shape.heads:
             raise ValueError(f"n_embd ({config.n_embd}) does not divide among the n_head heads.")
 
     def __init__(self, config: Any, weights: Weights) -> None:

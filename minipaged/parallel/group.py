@@ -58,6 +58,10 @@ class Group:
         self._wait(self._gloo.allreduce, tensor, options)
         return int(tensor)
 
+    def all_equal(self, number: int) -> bool:
+        least, most = self.all_reduce_min(number), -self.all_reduce_min(-number)
+        return least == most
+
     def broadcast(self, tensor: Tensor) -> Tensor:
         """From rank 0."""
         self._wait(self._gloo.broadcast, tensor, dist.BroadcastOptions())
@@ -81,8 +85,10 @@ class Group:
 
     def _wait(self, operation: Callable[..., Any], tensor: Tensor, options: Any) -> None:
         options.timeout = NO_TIMEOUT
-        work = None if self.is_lost else operation([tensor], options)
-        while work and not self.is_lost:
+        if self.is_lost:
+            raise RankLostError
+        work = operation([tensor], options)
+        while not self.is_lost:
             is_over = work.is_completed()
             with suppress(RuntimeError):  # either it has failed, or it is not done yet
                 work.wait(POLL_INTERVAL)
@@ -100,9 +106,10 @@ class Group:
             try:
                 self._heartbeat_gloo.allreduce([num_closing], options).wait()
             except RuntimeError:
-                return self.declare_lost()
+                self.declare_lost()
+                return
             if num_closing:
-                return None
+                return
 
 
 @contextmanager
@@ -110,7 +117,8 @@ def on_loopback() -> Iterator[None]:
     """Left alone, ranks on one machine would listen on its public address."""
     addresses = psutil.net_if_addrs().items()
     names = [name for name, each in addresses if any(a.address == "127.0.0.1" for a in each)]
-    unset = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys() if names else set()
+    variables = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if names else []
+    unset = [variable for variable in variables if variable not in os.environ]
     for variable in unset:
         os.environ[variable] = names[0]
     try:

@@ -16,7 +16,7 @@ from minipaged.runner import Runner, flatten
 from minipaged.runner.devices import on_device
 from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
-from minipaged_kernels import Array, Batch
+from minipaged_kernels import Array, Backend, Batch, KVCache
 
 MOVE_KINDS = get_args(get_type_hints(Move)["kind"])
 MOST_COLUMNS = len(Batch._fields)
@@ -32,7 +32,7 @@ class Command(IntEnum):
 def send(group: Group, command: Command, *columns: object) -> None:
     """Two tensors: the command with its columns' lengths, then the columns end to end."""
     flat = [np.ravel(np.asarray(column, np.int64)) for column in columns]
-    lengths = [*map(len, flat), *[0] * (MOST_COLUMNS - len(flat))]
+    lengths = [len(column) for column in flat] + [0] * (MOST_COLUMNS - len(flat))
     group.broadcast(torch.tensor([command, *lengths]))
     if flat:
         group.broadcast(torch.from_numpy(np.concatenate(flat)))
@@ -60,12 +60,14 @@ def run_worker_loop(group: Group, runner: Runner) -> None:
 
 
 class LeadRunner(Runner):
-    """Rank 0's runner. To the engine it is like any other."""
+    """Rank 0's runner. It takes over the model and the pool of `own`, which has started alone."""
 
     def __init__(self, own: Runner, group: Group, clean_up: Callable[[], None]) -> None:
-        vars(self).update(vars(own))  # takes over its model and its pool
+        self.model, self.backend, self.caches = own.model, own.backend, own.caches
+        self.num_blocks, self.block_size = own.num_blocks, own.block_size
+        self.bytes_per_block = own.bytes_per_block
         self.group = group
-        self.mover = _LeadMover(own.mover, group)
+        self.mover = _LeadMover(own.backend, own.caches, group)
         self._stop = weakref.finalize(self, _stop, group, clean_up)  # also at exit
 
     def run(self, chunks: list[Chunk]) -> Array:
@@ -92,8 +94,8 @@ class LeadRunner(Runner):
 
 
 class _LeadMover(Mover):
-    def __init__(self, own: Mover, group: Group) -> None:
-        vars(self).update(vars(own))
+    def __init__(self, backend: Backend, caches: list[KVCache], group: Group) -> None:
+        super().__init__(backend, caches)
         self.group = group
 
     def reserve_host_blocks(self, count: int) -> None:
@@ -103,8 +105,9 @@ class _LeadMover(Mover):
 
     def move(self, moves: list[Move]) -> None:
         if moves:
+            rows = [(MOVE_KINDS.index(kind), source, target) for kind, source, target in moves]
             with _in_lockstep(self.group):
-                send(self.group, Command.MOVE, [(MOVE_KINDS.index(m[0]), *m[1:]) for m in moves])
+                send(self.group, Command.MOVE, rows)
             super().move(moves)
 
 

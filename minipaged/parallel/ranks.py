@@ -53,14 +53,9 @@ class Launch:
             device = torch.device("cuda", (device.index or 0) + local_rank)
         group = Group(store, rank, size, device, on_loss)
         try:
-            shape = ModelShape.from_config(self.pretrained.config)
-            formats = self.config.dtype, self.config.kv_cache_dtype, self.config.quantization
-            settings = shape, device.type, formats, self.config.block_size
-            checksum = zlib.crc32(
-                repr([*settings, self.token_budget, self._fingerprint()]).encode()
-            )
-            if group.all_reduce_min(checksum) != -group.all_reduce_min(-checksum):
+            if not group.all_equal(self._checksum()):
                 raise ValueError("The ranks were started with different models or options.")
+            shape = ModelShape.from_config(self.pretrained.config)
             share = Share(shape, rank, size, group.all_reduce)
             runner = start_runner(
                 self.config,
@@ -78,6 +73,14 @@ class Launch:
             group.on_loss = lambda: None  # so that a worker reports its own error before it exits
             group.close()
             raise
+
+    def _checksum(self) -> int:
+        """Of everything on which the ranks must agree."""
+        config, shape = self.config, ModelShape.from_config(self.pretrained.config)
+        formats = config.dtype, config.kv_cache_dtype, config.quantization
+        sizes = config.block_size, self.token_budget
+        settings = shape, self.device.type, formats, sizes, self._fingerprint()
+        return zlib.crc32(repr(settings).encode())
 
     def _fingerprint(self) -> list[float]:
         """Enough of the weights to tell a model from its fine-tuned twin."""
@@ -192,7 +195,8 @@ def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
     else:  # a model in our memory reaches the workers as a file
         shallow_copy = copy.copy(origin)  # saving rewrites a model's config
         shallow_copy.config = copy.deepcopy(origin.config)
-        shallow_copy.save_pretrained(name := str(folder / "model"))
+        name = str(folder / "model")
+        shallow_copy.save_pretrained(name)
     config.device = str(launch.device)
     sizes = [launch.token_budget, launch.max_model_len]
     return {"model": name, "config": vars(config), "sizes": sizes, "store": str(folder / "store")}

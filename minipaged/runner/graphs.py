@@ -25,6 +25,7 @@ class GraphRunner(Runner):
         super().__init__(model, num_blocks, block_size)
         self.replays: dict[int, Forward] = {}
         self.longest_chunk = 1  # that is replayed
+        self.decodes_only = False
 
     def record_graphs(
         self, graphs: Graphs, most_rows: int, max_length: int, longest_chunk: int = 1

@@ -16,7 +16,7 @@ class Mover:
         pools = [torch.as_tensor(array) for cache in caches for array in cache]
         # Only the bits matter, and torch cannot index every 16-bit dtype.
         self.pools = [pool.view(torch.int16) if pool.itemsize == 2 else pool for pool in pools]
-        self.reserve_host_blocks(0)
+        self.hosts: list[Tensor] = []  # one for each pool, if blocks can be swapped out
 
     def reserve_host_blocks(self, count: int) -> None:
         """Not pinned, so that it takes memory only as it is used."""

@@ -11,7 +11,6 @@ from minipaged.loading.source import ADAPTER_CONFIG, Source
 
 logger = logging.getLogger("minipaged")
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With these, the adapted layer is more than one matrix, or its tensors mean something else.
 REFUSED_OPTIONS = (
     "alora_invocation_tokens",
@@ -50,7 +49,7 @@ class Adapter:
             _refuse(refused[0])
         if initialisation not in PLAIN_INITIALISATIONS:
             _refuse(f"init_lora_weights={initialisation!r}")
-        path = next(filter(None, map(source.file, ADAPTER_FILES)), None)
+        path = find_adapter_weights(source)
         if path is None:
             raise ValueError(f"{source.name!r} has {ADAPTER_CONFIG}, but no adapter_model file.")
         self.path: Path = path
@@ -65,10 +64,8 @@ class Adapter:
         return base
 
     def warn_of_unknown_options(self) -> None:
-        options = self.options.items()
-        if unknown := [
-            name for name, value in options if value and not KNOWN_OPTIONS.fullmatch(name)
-        ]:
+        used = [name for name, value in self.options.items() if value]
+        if unknown := [name for name in used if not KNOWN_OPTIONS.fullmatch(name)]:
             logger.warning(f"These options of the adapter are unknown, and ignored: {unknown}.")
 
     def rank(self, layer: str) -> int:
@@ -76,9 +73,8 @@ class Adapter:
 
     def scale(self, layer: str) -> float:
         alpha = self._option_of(layer, "lora_alpha", "alpha_pattern")
-        divisor = (
-            math.sqrt(self.rank(layer)) if self.options.get("use_rslora") else self.rank(layer)
-        )
+        rank = self.rank(layer)
+        divisor = math.sqrt(rank) if self.options.get("use_rslora") else rank
         return checks.number("The adapter's lora_alpha", alpha) / divisor
 
     def _option_of(self, layer: str, option: str, exceptions: str) -> Any:
@@ -88,6 +84,10 @@ class Adapter:
                 if re.match(rf"(.*\.)?({pattern})$", layer):
                     return value
         return self.options.get(option, 8)  # PEFT's default for both
+
+
+def find_adapter_weights(source: Source) -> Path | None:
+    return source.file("adapter_model.safetensors") or source.file("adapter_model.bin")
 
 
 def _refuse(option: str) -> None:

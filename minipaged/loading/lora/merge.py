@@ -53,8 +53,10 @@ class AdapterTensors:
 
     def vocab_size(self) -> int | None:
         """A fine-tune that added tokens has saved its larger embedding."""
-        names = filter(_has_a_row_for_each_token, self.replacements)
-        return next((len(self.replacements[name]()) for name in names), None)
+        for name, read in self.replacements.items():
+            if _has_a_row_for_each_token(name):
+                return len(read())
+        return None
 
 
 def merge_adapter(adapter: Adapter, checkpoint: Checkpoint, config: Any) -> None:
@@ -81,7 +83,8 @@ def is_merged_into(
         if torch.equal(found, before.to(found.dtype)):
             return False
         after = _merge(adapter, layer, before.float, parts, model_type)
-        return True if (found - after).norm() < (found.float() - before).norm() else None
+        is_nearer_merged = (found - after).norm() < (found.float() - before).norm()
+        return True if is_nearer_merged else None
     return None
 
 
@@ -102,8 +105,11 @@ def _has_a_row_for_each_token(name: str) -> bool:
 
 def _find(name: str, checkpoint: Checkpoint) -> str:
     short = text_name(short_name(name)) or name
-    candidates = [short, short.partition(".")[2]]  # the body may have a name of its own
-    for candidate in [HEAD, NEOX_HEAD] if short in (HEAD, NEOX_HEAD) else candidates:
+    if short in (HEAD, NEOX_HEAD):
+        candidates = [HEAD, NEOX_HEAD]
+    else:  # the body may have a name of its own
+        candidates = [short, short.partition(".")[2]]
+    for candidate in candidates:
         if candidate in checkpoint:
             return candidate
     raise ValueError(

@@ -69,7 +69,9 @@ def paged_attention(
             raise Unsupported(f"its attention takes {name!r}, which our kernels lack")
     if attention_mask is not None or sliding_window not in (None, window):
         raise Unsupported("its attention has a mask of its own")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if not is_causal:
         raise Unsupported("its attention is not causal")
     ops, tokens = paged.backend, len(paged.batch.token_ids)
     sizes = [(1, count, tokens, head_size) for count in (paged.heads, kv_heads, kv_heads)]
