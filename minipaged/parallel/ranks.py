@@ -146,7 +146,7 @@ def _with_local_workers(launch: Launch) -> Runner:
     size = launch.config.tensor_parallel_size
     with ExitStack() as clean_up, on_loopback():
         folder = clean_up.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        threads = _share_cores(launch, clean_up)
+        threads = _share_cores(size, clean_up)
         spec = _describe(launch, Path(folder))
         workers = [_spawn({**spec, "rank": rank}, threads, clean_up) for rank in range(1, size)]
         store = dist.FileStore(spec["store"], size)
@@ -175,12 +175,12 @@ def _wait_until_ready(store: Any, workers: list[subprocess.Popen[bytes]]) -> Non
         time.sleep(0.05)
 
 
-def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
+def _share_cores(ranks: int, clean_up: ExitStack) -> int:
     """Threads spin while they wait, so all ranks together may have only one for each core."""
     from minipaged_kernels.cpu.jit import thread_count
 
     before = min(thread_count(), torch.get_num_threads())
-    threads = max(1, before // launch.config.tensor_parallel_size)
+    threads = max(1, before // ranks)
     torch.set_num_threads(threads)
     # An older engine may be closed first, and restore more threads than this one found.
     clean_up.callback(lambda: torch.set_num_threads(max(before, torch.get_num_threads())))

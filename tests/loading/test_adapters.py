@@ -1,6 +1,5 @@
 """LoRA adapters, against PEFT's own unmerged forward pass."""
 
-import json
 import logging
 import shutil
 
@@ -188,13 +187,17 @@ def test_verify_without_peft_says_whose_merge_it_used(adapted, tmp_path, monkeyp
     assert "our own merge" in caplog.text
 
 
-def test_peft_is_not_needed(adapted, tmp_path):
-    script = "import sys; sys.modules['peft'] = None; from support.harness import *"
-    script += f"; print(generate(harsh_llm(sys.argv[1]), {PROMPT}, greedy(8)).token_ids)"
+def test_without_peft_and_triton_only_the_triton_back_end_is_missing(adapted, tmp_path):
+    script = f"""
+import sys
+sys.modules["peft"] = sys.modules["triton"] = None
+from support.harness import generate, greedy, harsh_llm
+print(generate(harsh_llm(sys.argv[1]), {PROMPT}, greedy(8)).token_ids)
+harsh_llm(sys.argv[1], attention_backend="triton")
+"""
     run = run_python("-c", script, tmp_path / "adapter")
-    assert json.loads(run.stdout or "0") == reference_greedy(adapted, PROMPT, 8).token_ids, (
-        run.stderr
-    )
+    assert run.stdout == f"{reference_greedy(adapted, PROMPT, 8).token_ids}\n", run.stderr
+    assert "needs Triton, which is not installed" in run.stderr
 
 
 @pytest.mark.parametrize(

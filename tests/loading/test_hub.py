@@ -171,8 +171,9 @@ def test_what_we_downloaded_ourselves_is_found_offline(use_endpoint, dead_endpoi
 
 @pytest.mark.hub
 def test_a_cached_model_loads_with_no_network(dead_endpoint):
-    expected = generate(harsh_llm(DEFAULT_MODEL), "Paging is", greedy(4)).text
+    name = "distilbert/distilgpt2"
+    expected = generate(harsh_llm(name), "Paging is", greedy(4)).text
     command = ["-m", "minipaged", "generate", "Paging is", "--max-tokens", "4", "--device", "cpu"]
-    run = run_python(*command, HF_ENDPOINT=dead_endpoint)
+    run = run_python(*command, "--model", name, HF_ENDPOINT=dead_endpoint)
     assert run.stdout == f"Paging is{expected}\n", run.stderr
     assert "Retrying" not in run.stderr

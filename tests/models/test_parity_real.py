@@ -41,6 +41,7 @@ def test_with_chunking_prefix_hits_and_preemption(case, block_size, backend):
     prompts, budget, common = (long, 200, 256) if block_size == 256 else (short, 13, 20)
     llm = harsh_llm(
         name,
+        skip_tokenizer_init=True,
         attention_backend=backend,
         block_size=block_size,
         num_blocks=crowded_pool(prompts, common, NEW_TOKENS, block_size),

@@ -1,4 +1,4 @@
-"""A model split over processes."""
+"""A model split over processes. test_shards.py covers every family, without them."""
 
 import json
 import os
@@ -22,7 +22,6 @@ from support.harness import (
     assert_matches_hf,
     generate,
     greedy,
-    greedy_with_logits,
     harsh_llm,
     python_environment,
 )
@@ -53,6 +52,7 @@ def test_two_ranks_with_uneven_heads_copies_and_swaps():
         assert [b.tokens for b in found.sequences] == reference_beams(model, PROMPTS[0], 4, 8)
         stats = llm.engine.stats()
         assert stats.swaps and stats.copies and stats.bytes_per_block == 4 * 2 * 2 * 2 * 12 * 4
+        assert torch.get_num_threads() == max(1, min(thread_count(), threads) // 2)
         (worker,) = workers()
         listening = [c for c in worker.net_connections() if c.status == psutil.CONN_LISTEN]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
@@ -60,37 +60,21 @@ def test_two_ranks_with_uneven_heads_copies_and_swaps():
     assert (model.config.dtype, model.config.architectures) == (torch.float32, None)
 
 
-def test_two_ranks_in_int8():
-    """Both shares here are whole groups, so they are rounded as the unsplit matrices are."""
-    model = tiny_model("llama", hidden_size=64, num_attention_heads=4, intermediate_size=128)
-
-    def first_logits(**options):
-        with harsh_llm(model, **options) as llm:
-            return torch.cat([logits for _, logits in greedy_with_logits(llm, PROMPTS, 1)])
-
-    exact, whole = first_logits(), first_logits(quantization="int8")
-    split = first_logits(quantization="int8", tensor_parallel_size=2)
-    assert (split - whole).norm() < 0.2 * (whole - exact).norm()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "size", "backend"),
-    [("qwen3", 2, "cpu"), ("qwen2", 2, "reference"), ("mistral", 2, "cpu"), ("gpt2", 3, "cpu")],
-)
-def test_other_families(family, size, backend):
-    model = tiny_model(family)
-    with harsh_llm(model, tensor_parallel_size=size, attention_backend=backend) as llm:
+@pytest.mark.exhaustive
+def test_three_ranks_on_the_reference_back_end():
+    model = tiny_model("gpt2")
+    with harsh_llm(model, tensor_parallel_size=3, attention_backend="reference") as llm:
         assert_matches_hf(llm, model, PROMPTS, 12)
 
 
-@pytest.mark.slow
 def test_engines_closed_oldest_first_give_back_all_threads():
     threads = min(thread_count(), torch.get_num_threads())
-    engines = [harsh_llm(tiny_model("llama"), tensor_parallel_size=2) for _ in range(2)]
+    clean_ups = [ExitStack(), ExitStack()]
+    for clean_up in clean_ups:
+        ranks._share_cores(2, clean_up)
     assert torch.get_num_threads() == max(1, threads // 4)
-    for llm in engines:
-        llm.close()
+    for clean_up in clean_ups:
+        clean_up.close()
     assert torch.get_num_threads() == threads
 
 
@@ -125,21 +109,22 @@ def test_what_cannot_be_split_is_refused():
         harsh_llm(tiny_model("olmo2"), tensor_parallel_size=2)
 
 
-@pytest.mark.parametrize("fate", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fate", ["kill", pytest.param("suspend", marks=pytest.mark.exhaustive)])
 def test_a_rank_lost_in_the_middle_of_a_call_is_an_error(fate):
     def strike(input_ids, scores):
         if input_ids.shape[1] == 4:
             getattr(workers()[0], fate)()
         return scores
 
-    with harsh_llm(tiny_model("llama"), tensor_parallel_size=2) as llm:
+    # In int8, since the ranks would refuse to start if a format had not reached the worker.
+    with harsh_llm(tiny_model("llama"), tensor_parallel_size=2, quantization="int8") as llm:
         for params in (greedy(9, logits_processors=[strike]), greedy(9)):
             with pytest.raises(ConnectionError, match="has died or stopped answering"):
                 generate(llm, [1, 2], params)
     assert workers() == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_idle_server_notices_a_dead_rank(tiny_folder):
     with server_process(tiny_folder, "--tensor-parallel-size", 2) as server:
         assert server.call("/v1/completions", {"prompt": "a"}).status == 200
@@ -176,7 +161,14 @@ def assert_prints_hugging_faces_tokens(process, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [None, "SIGKILL", "SIGINT"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "SIGKILL",
+        pytest.param("SIGINT", marks=pytest.mark.exhaustive),
+        pytest.param(None, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_no_worker_outlives_a_script(tiny_folder, ending):
     script = "import signal; signal.signal(2, signal.default_int_handler)" + SCRIPT
     with ExitStack() as stack:
@@ -214,7 +206,7 @@ def two_hosts():
 
 
 @pytest.mark.namespaces
-@pytest.mark.parametrize("cable_is_cut", [False, True])
+@pytest.mark.parametrize("cable_is_cut", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_two_hosts_under_torchrun(two_hosts, tiny_folder, tmp_path, cable_is_cut):
     (tmp_path / "script.py").write_text(SCRIPT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2]

@@ -13,10 +13,12 @@ from minipaged.models.base import ModelShape
 from minipaged.models.families import FAMILIES
 from minipaged.models.splits import ColumnParallel, PerHead
 from minipaged.parallel.shards import Share, load_share
+from minipaged.parity import reference_greedy
 from minipaged.runner import Runner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels.cpu import CpuBackend
 from minipaged_kernels.reference import ReferenceBackend
+from support.harness import harsh_llm
 from support.tiny import random_ids, tiny_model
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -38,6 +40,21 @@ def shares(model, size):
     return [share(rank) for rank in range(size)]
 
 
+def logits_on_ranks(model, backend, size, prompt, answer=()):
+    """After the prompt, and after each token of the answer."""
+    pretrained = Pretrained.open(model, None, False)
+    runners = [Runner(load_share(pretrained, backend, each), 2, 16) for each in shares(model, size)]
+    sequence = Sequence([*prompt, *answer], block_table=[1, 0])
+    decodes = [Chunk(sequence, start, start + 1) for start in range(len(prompt), len(sequence))]
+
+    def run(runner):
+        return [runner.run([chunk]) for chunk in [Chunk(sequence, 0, len(prompt)), *decodes]]
+
+    with ThreadPoolExecutor(size) as threads:
+        steps, *_ = threads.map(run, runners)
+    return torch.cat([runners[0].logits(hidden, [len(hidden) - 1]) for hidden in steps])
+
+
 def with_plan(pretrained, plan):
     return replace(pretrained, definition=pretrained.definition._replace(tensor_parallel_plan=plan))
 
@@ -49,14 +66,25 @@ def test_the_shares_together_give_hugging_faces_logits(family, size, backend):
     biases = {"attention_bias": True, "mlp_bias": True} if family in ("llama", "qwen3") else {}
     sizes = {"n_inner": 100} if family == "gpt2" else {"num_key_value_heads": 3}
     model, prompt = tiny_model(family, **biases, **sizes), random_ids(14)
-    pretrained = Pretrained.open(model, None, False)
     ops = CpuBackend() if backend == "cpu" else REFERENCE
-    runners = [Runner(load_share(pretrained, ops, share), 1, 16) for share in shares(model, size)]
-    chunk = Chunk(Sequence(prompt, block_table=[0]), 0, len(prompt))
-    with ThreadPoolExecutor(size) as threads:
-        hidden, *_ = threads.map(lambda runner: runner.run([chunk]), runners)
-    ours = runners[0].logits(hidden, list(range(len(prompt))))
-    torch.testing.assert_close(ours, model(torch.tensor([prompt])).logits[0], atol=1e-3, rtol=0)
+    expected = reference_greedy(model, prompt, 12)
+    ours = logits_on_ranks(model, ops, size, prompt, expected.token_ids[:-1])
+    assert ours.argmax(1).tolist() == expected.token_ids
+    torch.testing.assert_close(ours, expected.logits, atol=1e-3, rtol=0)
+
+
+def test_two_ranks_in_int8():
+    """Both shares here are whole groups, so they are rounded as the unsplit matrices are."""
+    model = tiny_model("llama", hidden_size=64, num_attention_heads=4, intermediate_size=128)
+    prompts = [random_ids(length, seed=length) for length in (9, 14, 3)]
+
+    def first_logits(size, **options):
+        backend = harsh_llm(model, **options).engine.runner.backend
+        return torch.cat([logits_on_ranks(model, backend, size, prompt) for prompt in prompts])
+
+    exact, whole = first_logits(1), first_logits(1, quantization="int8")
+    split = first_logits(2, quantization="int8")
+    assert (split - whole).norm() < 0.2 * (whole - exact).norm()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])

@@ -109,6 +109,7 @@ def test_lesson_4_takes_a_t4_only_if_it_passes_the_self_check(pretend, monkeypat
     assert environment.triton_device() == "cuda"
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_tests_are_collected_with_pytest_alone():
     names = re.search(r"GPU_TESTS := (.*)", (ROOT / "Makefile").read_text())[1].split()
     script = f"""
@@ -145,21 +146,6 @@ def test_a_gpu_without_triton_uses_the_reference(pretend, monkeypatch):
     monkeypatch.delitem(sys.modules, "minipaged_kernels.gpu.backend", raising=False)
     with pytest.warns(FallbackWarning, match="triton"):
         assert choose_backend(EngineConfig(), CUDA, torch.float16, SHAPE).name == "reference"
-
-
-def test_without_triton_only_the_triton_back_end_is_missing(tiny_folder):
-    script = f"""
-import re
-import subprocess
-import sys
-sys.modules["triton"] = None
-from minipaged import LLM
-print(len(LLM({str(tiny_folder)!r}, device="cpu").generate("hi")[0].outputs[0].token_ids))
-LLM({str(tiny_folder)!r}, attention_backend="triton")
-"""
-    run = run_python("-c", script)
-    assert run.stdout == "16\n"
-    assert "needs Triton, which is not installed" in run.stderr
 
 
 def test_the_pool_gets_what_the_weights_and_the_largest_step_leave(pretend):

@@ -52,8 +52,8 @@ def test_the_distance_by_hand():
 @pytest.mark.parametrize(
     ("formats", "most_kl", "least_same"),
     [
-        ({"kv_cache_dtype": "float16"}, 2e-6, 0.99),
-        ({"dtype": "bfloat16"}, 2e-4, 0.98),
+        pytest.param({"kv_cache_dtype": "float16"}, 2e-6, 0.99, marks=pytest.mark.exhaustive),
+        pytest.param({"dtype": "bfloat16"}, 2e-4, 0.98, marks=pytest.mark.exhaustive),
         ({"quantization": "int8"}, 4e-3, 0.95),
     ],
     ids=str,

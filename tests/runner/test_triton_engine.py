@@ -128,20 +128,21 @@ def test_a_replay_that_ignores_its_buffers_is_caught():
 @pytest.mark.skipif(TRITON_DEVICE == "cuda", reason="about machines with no GPU")
 class TestWithoutAGpu:
     def run(self, folder, first=""):
-        script = f"{first}\nfrom minipaged import LLM\n"
+        script = f"{first}\nfrom minipaged import LLM, SamplingParams\n"
         script += f"llm = LLM({str(folder)!r}, attention_backend='triton')\n"
-        script += "print(llm.generate('hi')[0].outputs[0].token_ids)"
+        script += "params = SamplingParams(temperature=0, max_tokens=3)\n"
+        script += "print(llm.generate('hi', params)[0].outputs[0].token_ids)"
         return run_python("-W", "error::UserWarning", "-c", script, TRITON_INTERPRET="0")
 
     def test_the_interpreter_is_switched_on(self, tiny_folder):
         run = self.run(tiny_folder)
-        expected = generate(harsh_llm(tiny_folder), "hi", None).token_ids
+        expected = generate(harsh_llm(tiny_folder), "hi", greedy(3)).token_ids
         assert run.stdout == f"{expected}\n", run.stderr
 
     def test_once_triton_is_imported_it_says_what_to_set(self, tiny_folder):
         assert "Set TRITON_INTERPRET=1" in self.run(tiny_folder, "import triton").stderr
 
-    @pytest.mark.slow
+    @pytest.mark.exhaustive
     def test_the_gpu_benchmark_at_toy_size(self, tmp_path):
         path = tmp_path / "gpu.json"
         run = run_python("-m", "minipaged.bench.gpu", "--toy", "--json", path, TRITON_INTERPRET="0")
