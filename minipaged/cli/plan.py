@@ -34,6 +34,7 @@ def plan(
     import torch
 
     from minipaged.api.assembly import choose_max_model_len
+    from minipaged.loading.footprint import loaded_bytes
     from minipaged.loading.pretrained import Pretrained
     from minipaged.models.bridge.support import count_parameters
     from minipaged.runner.devices import choose_kv_dtype
@@ -50,7 +51,8 @@ def plan(
 
     def on(device: str, default: torch.dtype) -> Capacity:
         dtype = default if options.dtype == "auto" else getattr(torch, options.dtype)
-        weight_bytes = round(pretrained.loaded_bytes(parameters, dtype, device != "cpu", quantized))
+        widens = device != "cpu"
+        weight_bytes = round(loaded_bytes(pretrained, parameters, dtype, widens, quantized))
         kv_dtype = choose_kv_dtype(options, torch.device(device), dtype)
         return capacity(config, size, weight_bytes, kv_dtype, context, typical, block_size)
 
@@ -107,4 +109,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
     if not match or not float(match[1]):
         checks.reject("--memory", "a size such as 24GB or 512MiB", text)
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])))
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    power = {"k": 1, "m": 2, "g": 3, "t": 4}[prefix]
+    return int(float(number) * base**power)

@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import ModelShape
 from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
-from minipaged.parallel.shards import ShardedPretrained, Share
+from minipaged.parallel.shards import Share, load_share
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes
@@ -52,23 +53,18 @@ class Launch:
             device = torch.device("cuda", (device.index or 0) + local_rank)
         group = Group(store, rank, size, device, on_loss)
         try:
-            shape = ModelShape.from_config(self.pretrained.config)
-            formats = self.config.dtype, self.config.kv_cache_dtype, self.config.quantization
-            settings = shape, device.type, formats, self.config.block_size
-            checksum = zlib.crc32(
-                repr([*settings, self.token_budget, self._fingerprint()]).encode()
-            )
-            if group.all_reduce_min(checksum) != -group.all_reduce_min(-checksum):
+            if not group.all_equal(self._checksum()):
                 raise ValueError("The ranks were started with different models or options.")
+            shape = ModelShape.from_config(self.pretrained.config)
             share = Share(shape, rank, size, group.all_reduce)
-            mine = ShardedPretrained(**vars(self.pretrained), share=share)
             runner = start_runner(
                 self.config,
-                mine,
+                self.pretrained,
                 device,
                 self.token_budget,
                 self.max_model_len,
                 self.draft,
+                load=partial(load_share, share=share),
                 local_ranks=local_ranks,
                 agree=group.all_reduce_min,
             )
@@ -77,6 +73,14 @@ class Launch:
             group.on_loss = lambda: None  # so that a worker reports its own error before it exits
             group.close()
             raise
+
+    def _checksum(self) -> int:
+        """Of everything on which the ranks must agree."""
+        config, shape = self.config, ModelShape.from_config(self.pretrained.config)
+        formats = config.dtype, config.kv_cache_dtype, config.quantization
+        sizes = config.block_size, self.token_budget
+        settings = shape, self.device.type, formats, sizes, self._fingerprint()
+        return zlib.crc32(repr(settings).encode())
 
     def _fingerprint(self) -> list[float]:
         """Enough of the weights to tell a model from its fine-tuned twin."""
@@ -142,7 +146,7 @@ def _with_local_workers(launch: Launch) -> Runner:
     size = launch.config.tensor_parallel_size
     with ExitStack() as clean_up, on_loopback():
         folder = clean_up.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        threads = _share_cores(launch, clean_up)
+        threads = _share_cores(size, clean_up)
         spec = _describe(launch, Path(folder))
         workers = [_spawn({**spec, "rank": rank}, threads, clean_up) for rank in range(1, size)]
         store = dist.FileStore(spec["store"], size)
@@ -171,12 +175,12 @@ def _wait_until_ready(store: Any, workers: list[subprocess.Popen[bytes]]) -> Non
         time.sleep(0.05)
 
 
-def _share_cores(launch: Launch, clean_up: ExitStack) -> int:
+def _share_cores(ranks: int, clean_up: ExitStack) -> int:
     """Threads spin while they wait, so all ranks together may have only one for each core."""
     from minipaged_kernels.cpu.jit import thread_count
 
     before = min(thread_count(), torch.get_num_threads())
-    threads = max(1, before // launch.config.tensor_parallel_size)
+    threads = max(1, before // ranks)
     torch.set_num_threads(threads)
     # An older engine may be closed first, and restore more threads than this one found.
     clean_up.callback(lambda: torch.set_num_threads(max(before, torch.get_num_threads())))
@@ -191,7 +195,8 @@ def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
     else:  # a model in our memory reaches the workers as a file
         shallow_copy = copy.copy(origin)  # saving rewrites a model's config
         shallow_copy.config = copy.deepcopy(origin.config)
-        shallow_copy.save_pretrained(name := str(folder / "model"))
+        name = str(folder / "model")
+        shallow_copy.save_pretrained(name)
     config.device = str(launch.device)
     sizes = [launch.token_budget, launch.max_model_len]
     return {"model": name, "config": vars(config), "sizes": sizes, "store": str(folder / "store")}

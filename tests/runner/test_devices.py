@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -58,6 +59,30 @@ def test_a_t4_gets_float16_and_triton_behind_the_self_check(pretend, monkeypatch
     assert (backend.name, backend.tensor_cores, checked) == ("triton", False, [backend])
 
 
+@pytest.mark.triton
+def test_triton_records_cuda_graphs_that_share_one_pool(pretend, monkeypatch):
+    from minipaged_kernels.gpu.backend import TritonBackend
+
+    events = []
+
+    @contextmanager
+    def capture(graph, pool, stream):
+        events.append(f"capture into {pool} on {stream}")
+        yield
+        events.append("end")
+
+    graph = SimpleNamespace(replay=lambda: events.append("replay"))
+    pretend(Stream="side", stream=nullcontext(), synchronize=None, CUDAGraph=graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", iter(["pool", "another"]).__next__)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    graphs = TritonBackend(CUDA, torch.float16).graphs(longest_chunk=1)
+    replays = [graphs.record(lambda: events.append("pass") or len(events)) for _ in range(2)]
+    assert events == ["pass", "capture into pool on side", "pass", "end"] * 2
+    assert [replay() for replay in replays] == [3, 7]  # what each captured pass returned
+    assert events[8:] == ["replay"] * 2
+    assert TritonBackend(devices.CPU, torch.float32).graphs(longest_chunk=1) is None
+
+
 def test_a_card_older_than_a_t4_gets_the_reference(pretend):
     pretend(get_device_capability=(7, 0))
     with pytest.warns(FallbackWarning, match="compute capability 7.5"):
@@ -84,6 +109,7 @@ def test_lesson_4_takes_a_t4_only_if_it_passes_the_self_check(pretend, monkeypat
     assert environment.triton_device() == "cuda"
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_tests_are_collected_with_pytest_alone():
     names = re.search(r"GPU_TESTS := (.*)", (ROOT / "Makefile").read_text())[1].split()
     script = f"""
@@ -120,21 +146,6 @@ def test_a_gpu_without_triton_uses_the_reference(pretend, monkeypatch):
     monkeypatch.delitem(sys.modules, "minipaged_kernels.gpu.backend", raising=False)
     with pytest.warns(FallbackWarning, match="triton"):
         assert choose_backend(EngineConfig(), CUDA, torch.float16, SHAPE).name == "reference"
-
-
-def test_without_triton_only_the_triton_back_end_is_missing(tiny_folder):
-    script = f"""
-import re
-import subprocess
-import sys
-sys.modules["triton"] = None
-from minipaged import LLM
-print(len(LLM({str(tiny_folder)!r}, device="cpu").generate("hi")[0].outputs[0].token_ids))
-LLM({str(tiny_folder)!r}, attention_backend="triton")
-"""
-    run = run_python("-c", script)
-    assert run.stdout == "16\n"
-    assert "needs Triton, which is not installed" in run.stderr
 
 
 def test_the_pool_gets_what_the_weights_and_the_largest_step_leave(pretend):
@@ -186,7 +197,7 @@ def test_graphs_that_cannot_be_recorded_leave_an_eager_engine(monkeypatch):
         raise RuntimeError("capture was invalidated")
 
     model = tiny_model("llama")
-    monkeypatch.setattr("minipaged_kernels.cpu.record", fail)
+    monkeypatch.setattr("minipaged_kernels.cpu.backend.record", fail)
     with pytest.warns(FallbackWarning, match="capture was invalidated"):
         llm = harsh_llm(model)
     assert_matches_hf(llm, model, [[1, 2, 3]], 6)

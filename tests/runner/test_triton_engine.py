@@ -1,13 +1,15 @@
 """The whole engine on the Triton kernels: on the GPU if there is one, else in the interpreter."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 from minipaged.parity import load_reference, reference_greedy
-from minipaged.runner.graphs import GPU_SIZES, GraphRunner
+from minipaged.runner.graphs import GraphRunner
 from minipaged.sequence import Chunk, Sequence
+from minipaged_kernels.gpu.graphs import cuda_graphs
 from support.harness import (
     TRITON_DEVICE,
     as_prompt,
@@ -66,10 +68,13 @@ def eager_stand_in(calls):
 
 
 def with_graphs(llm, most_sequences, record, longest_chunk=1):
+    """As a GPU would have them, but recorded by `record`."""
     plain = llm.engine.runner
     runner = llm.engine.runner = GraphRunner(plain.model, plain.num_blocks, plain.block_size)
     runner.caches = plain.caches
-    runner.record_graphs(record, GPU_SIZES, most_sequences, 32, longest_chunk)
+    with mock.patch.multiple(torch.cuda, graph_pool_handle=mock.DEFAULT, Stream=mock.DEFAULT):
+        graphs = cuda_graphs()._replace(record=record)
+    runner.record_graphs(graphs, most_sequences, 32, longest_chunk)
     return runner
 
 
@@ -123,20 +128,21 @@ def test_a_replay_that_ignores_its_buffers_is_caught():
 @pytest.mark.skipif(TRITON_DEVICE == "cuda", reason="about machines with no GPU")
 class TestWithoutAGpu:
     def run(self, folder, first=""):
-        script = f"{first}\nfrom minipaged import LLM\n"
+        script = f"{first}\nfrom minipaged import LLM, SamplingParams\n"
         script += f"llm = LLM({str(folder)!r}, attention_backend='triton')\n"
-        script += "print(llm.generate('hi')[0].outputs[0].token_ids)"
+        script += "params = SamplingParams(temperature=0, max_tokens=3)\n"
+        script += "print(llm.generate('hi', params)[0].outputs[0].token_ids)"
         return run_python("-W", "error::UserWarning", "-c", script, TRITON_INTERPRET="0")
 
     def test_the_interpreter_is_switched_on(self, tiny_folder):
         run = self.run(tiny_folder)
-        expected = generate(harsh_llm(tiny_folder), "hi", None).token_ids
+        expected = generate(harsh_llm(tiny_folder), "hi", greedy(3)).token_ids
         assert run.stdout == f"{expected}\n", run.stderr
 
     def test_once_triton_is_imported_it_says_what_to_set(self, tiny_folder):
         assert "Set TRITON_INTERPRET=1" in self.run(tiny_folder, "import triton").stderr
 
-    @pytest.mark.slow
+    @pytest.mark.exhaustive
     def test_the_gpu_benchmark_at_toy_size(self, tmp_path):
         path = tmp_path / "gpu.json"
         run = run_python("-m", "minipaged.bench.gpu", "--toy", "--json", path, TRITON_INTERPRET="0")
