@@ -11,7 +11,7 @@ PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist w
 SLOW := slow or browser or router or namespaces
 ON_REQUEST := soak or clients or evals
 # The other files import packages that a GPU machine need not have.
-GPU_TESTS := tests/kernels/test_triton_kernels.py tests/runner/test_triton_engine.py tests/runner/test_gpu.py tests/runner/test_devices.py tests/models/test_fallback.py
+GPU_TESTS := tests/kernels/test_triton_kernels.py tests/runner/test_triton_engine.py tests/runner/test_gpu.py tests/runner/test_devices.py tests/models/test_bridge.py
 
 .PHONY: demo workbook lessons book notebooks test test-slow test-all test-arm test-clients test-evals soak lint bench gpu-check
 

@@ -10,6 +10,7 @@ import torch
 
 from minipaged.checks import explain_failure
 from minipaged.config import EngineConfig, SpeculativeConfig
+from minipaged.loading.footprint import loaded_bytes
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.loading.weight_files import find_weight_files
@@ -45,9 +46,8 @@ class DraftModel:
         config, description = self.config, self.pretrained.config
         dtype = choose_dtype(config, self.device, description)
         kv_dtype = choose_kv_dtype(config, self.device, dtype)
-        weights = self.pretrained.loaded_bytes(
-            count_parameters(description), dtype, widens=True, quantized=bool(config.quantization)
-        )
+        parameters, quantized = count_parameters(description), bool(config.quantization)
+        weights = loaded_bytes(self.pretrained, parameters, dtype, widens=True, quantized=quantized)
         per_token = ModelShape.from_config(description).kv_bytes_per_token(kv_dtype)
         return DraftBytes(int(weights), per_token)
 
