@@ -14,6 +14,7 @@ from minipaged_kernels.cpu import jit
 from minipaged_kernels.cpu.target import FEATURES, IS_ARM, WIDTH
 from support.harness import ROOT, harsh_llm, run_python
 
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 OTHER_WIDTHS = [width for width in (8, 16, 32) if width != WIDTH]
 
 FIRST_CALL = """
@@ -21,6 +22,18 @@ import numba, torch
 from minipaged_kernels.cpu import CpuBackend
 CpuBackend().linear(torch.ones(3, 3))(torch.ones(1, 3).numpy())
 print(numba.get_num_threads(), torch.get_num_threads())
+"""
+
+KERNEL_TESTS = """
+import numba, pytest
+status = pytest.main([
+    "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference",
+    "tests/kernels/test_cpu_kernels.py",
+    "tests/kernels/test_cpu_formats.py",
+    "tests/engine/test_same_bits.py",
+])
+from minipaged_kernels.cpu.target import WIDTH
+print(int(status), WIDTH, numba.threading_layer())
 """
 
 ASSEMBLY = """
@@ -50,29 +63,25 @@ AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("width", OTHER_WIDTHS)
 def test_other_vector_widths_under_the_workqueue_layer(width):
-    files = [f"tests/kernels/test_cpu_{name}.py" for name in ("kernels", "formats")]
-    files.append("tests/engine/test_same_bits.py")
-    run = run_python(
-        *["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference"],
-        *files,
-        MINIPAGED_VECTOR_WIDTH=str(width),
-        NUMBA_THREADING_LAYER="workqueue",
-    )
-    assert run.returncode == 0, run.stdout[-3000:]
+    """Where AVX-512 is the usual build, 16 lanes are built as for a processor with AVX2 alone."""
+    target = {"MINIPAGED_VECTOR_WIDTH": str(width)}
+    if width == 16 and "avx512f" in FEATURES:
+        target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}
+    run = run_python("-c", KERNEL_TESTS, NUMBA_THREADING_LAYER="workqueue", **target)
+    assert run.stdout.split()[-3:] == ["0", str(width), "workqueue"], run.stdout[-3000:]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(IS_ARM, reason="compiles for x86-64")
 @pytest.mark.parametrize(
     ("features", "format_name", "instruction"),
     [
-        (AVX512 + ",+avx512bf16", "BFLOAT16_PAIRS", r"vdpbf16ps.*zmm"),
-        (AVX512 + ",+avx512vnni", "INT8", r"vpdpbusd.*zmm"),
-        (AVX2 + ",+avxvnni", "INT8", r"\{vex\}\s+vpdpbusd.*ymm"),
-        (AVX2, "INT8", r"vpmaddubsw.*ymm"),
+        pytest.param(AVX2 + ",+avxvnni", "INT8", r"\{vex\}\s+vpdpbusd.*ymm", marks=SLOW),
+        pytest.param(AVX2, "INT8", r"vpmaddubsw.*ymm", marks=EXHAUSTIVE),
+        pytest.param(AVX512 + ",+avx512vnni", "INT8", r"vpdpbusd.*zmm", marks=EXHAUSTIVE),
+        pytest.param(AVX512 + ",+avx512bf16", "BFLOAT16_PAIRS", "vdpbf16ps.*zmm", marks=EXHAUSTIVE),
     ],
 )
 def test_each_processor_gets_its_instruction(features, format_name, instruction, tmp_path):
@@ -82,19 +91,11 @@ def test_each_processor_gets_its_instruction(features, format_name, instruction,
     assert re.search(instruction, run.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.skipif(bool(FEATURES & {"avx512vnni", "avxvnni"}), reason="the real one is tested")
 def test_vnnis_unsigned_weights_through_an_imitation(tmp_path):
     run = run_python("-c", IMITATE_VNNI, NUMBA_CACHE_DIR=str(tmp_path))
     assert run.returncode == 0, run.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("avx512f" not in FEATURES, reason="this is the usual build here, or cannot run")
-def test_the_formats_with_avx2_alone():
-    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "int8 or integers"]
-    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}
-    run = run_python(*arguments, "tests/kernels/test_cpu_formats.py", **target)
-    assert run.returncode == 0, run.stdout[-3000:]
 
 
 def test_a_warm_start_compiles_nothing(tiny_folder):
@@ -112,24 +113,51 @@ print(len(recorder.buffer))
     assert "Compiling" not in run.stderr
 
 
-@pytest.mark.slow
-def test_editing_a_helper_recompiles_with_a_notice(tmp_path):
-    package = tmp_path / "minipaged_kernels"
-    shutil.copytree(
-        ROOT / "kernels" / package.name, package, ignore=shutil.ignore_patterns("*.nb?")
-    )
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the kernels, with nothing compiled."""
+    source, ignored = ROOT / "kernels" / "minipaged_kernels", shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(source, tmp_path / source.name, ignore=ignored)
 
+
+def edit(path):
+    path.write_bytes(path.read_bytes() + b"# edited\n")
+
+
+def test_the_cache_key_covers_what_the_kernels_import_and_nothing_else(package):
+    kernels = set(package.glob("cpu/*.py"))
+    text = "".join(path.read_text("utf-8") for path in kernels)
+    imported = set(re.findall(r"^ *(?:from|import) minipaged_kernels\.?(\w*)", text, re.M))
+    imported -= {"cpu", "machine"}  # the number of cores is not compiled in
+    hashed = set()
+    for path in package.rglob("*.py"):
+        before = jit.cache_key(package)
+        edit(path)
+        if jit.cache_key(package) != before:
+            hashed.add(path)
+    assert hashed == kernels | {package / f"{name}.py" for name in imported}
+
+
+def test_a_kernel_is_cached_under_the_key():
+    key = jit.cache_key(ROOT / "kernels" / "minipaged_kernels")
+    assert jit._jit(double, parallel=False).py_func.__qualname__ == f"double_serial_{key}"
+
+
+@pytest.mark.exhaustive
+def test_editing_a_helper_recompiles_with_a_notice_and_editing_a_gpu_kernel_does_not(package):
     def compiles():
-        run = run_python("-c", FIRST_CALL, PYTHONPATH=str(tmp_path))
+        run = run_python("-c", FIRST_CALL, PYTHONPATH=str(package.parent))
         assert run.returncode == 0, run.stderr
         return "Compiling the CPU kernels" in run.stderr
 
-    assert [compiles(), compiles()] == [True, False]
-    with (package / "cpu" / "tile.py").open("a") as file:
-        file.write("# edited\n")
+    assert compiles()
+    edit(package / "gpu" / "attention.py")
+    assert not compiles()
+    edit(package / "cpu" / "tile.py")
     assert compiles()
 
 
+@pytest.mark.slow
 def test_kernels_run_with_no_folder_to_cache_in():
     run = run_python("-c", FIRST_CALL, NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator")
     assert run.returncode == 0, run.stderr

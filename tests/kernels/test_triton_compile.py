@@ -8,7 +8,7 @@ from minipaged_kernels.gpu import has_triton
 from support.harness import run_python
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.exhaustive,
     pytest.mark.skipif(not has_triton(), reason="Triton exists for Linux only"),
 ]
 
@@ -19,7 +19,7 @@ SHARED_KB = {75: 64, 80: 99, 90: 99}  # 99 is the least of any card since Ampere
 
 @pytest.fixture(scope="module")
 def report():
-    run = run_python("tests/support/compile_for_gpus.py", TRITON_INTERPRET="0")
+    run = run_python("-m", "support.compile_for_gpus", TRITON_INTERPRET="0")
     assert run.returncode == 0, run.stderr[-3000:]
     return json.loads(run.stdout)
 

@@ -8,6 +8,7 @@ import torch
 
 from minipaged_kernels.gpu.self_check import check_kernels
 from minipaged_kernels.machine import available_memory
+from minipaged_kernels.reference import ReferenceBackend
 from support import kernel_checks as checks
 from support.harness import TRITON_DEVICE
 
@@ -34,7 +35,9 @@ def test_attention_in_float32(shape):
     checks.check_attention(triton_backend(), *shape)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (3, 4, 5))]
+)
 def test_attention_at_random_shapes_in_each_dtype(seed):
     checks.check_attention(triton_backend(DTYPES[seed % 3]), *random_shape(seed))
 
@@ -63,7 +66,11 @@ def test_long_decodes_are_split_and_merged(dtype, window, monkeypatch):
 
     monkeypatch.setattr(attention, "merge", Spy())
     spans = [(799, 800), (2, 3), (256, 257)]  # the short ones leave splits empty
-    checks.check_attention(triton_backend(dtype), 3, 1, 24, 16, window, spans)
+    backend = triton_backend(dtype)
+    if TRITON_DEVICE == "cpu":  # the interpreter would take seconds to store a thousand tokens
+        write_cache = ReferenceBackend(backend.device, dtype).write_cache
+        backend.write_cache = lambda *arguments: write_cache(*arguments).contiguous()
+    checks.check_attention(backend, 3, 1, 24, 16, window, spans)
     assert grids == [(3 * 3,)]
 
 

@@ -34,9 +34,20 @@ helper = numba.njit(**_HELPER)
 INLINE = {**_HELPER, "forceinline": True}
 inline = numba.njit(**INLINE)
 
-# Numba's disk cache misses edits to a helper in another file, so all sources go into its key.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_VERSION = hashlib.sha256(_SOURCES + repr([WIDTH, sorted(FEATURES)]).encode()).hexdigest()[:10]
+# The kernels, and the two files whose constants are compiled into them.
+COMPILED_FROM = ("cpu/*.py", "interface.py", "quantization.py")
+
+
+def cache_key(package: Path) -> str:
+    """Numba's own key misses an edit to a helper or a constant in another file."""
+    digest = hashlib.sha256(repr([WIDTH, sorted(FEATURES)]).encode())
+    for pattern in COMPILED_FROM:
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:10]
+
+
+_CACHE_KEY = cache_key(Path(__file__).parents[1])
 
 _NOT_CACHED = "Kernels are compiled at every start: set NUMBA_CACHE_DIR to a writable folder."
 
@@ -140,7 +151,7 @@ def _run(launches: list[Launch]) -> None:
 def _jit(function: FunctionType, parallel: bool) -> Any:
     # The cache file is named after the function, so each build gets a copy with its own name.
     copy = FunctionType(function.__code__, function.__globals__)
-    copy.__qualname__ = f"{function.__name__}_{'threaded' if parallel else 'serial'}_{_VERSION}"
+    copy.__qualname__ = f"{function.__name__}_{'threaded' if parallel else 'serial'}_{_CACHE_KEY}"
     jitted = numba.njit(copy, parallel=parallel, nogil=True, error_model="numpy")
     try:
         jitted._cache = _OptionalCache(copy)  # where `cache=True` puts Numba's own
