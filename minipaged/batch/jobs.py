@@ -79,7 +79,8 @@ class JobReader:
         fields["structured_outputs"] = with_response_format(
             fields.pop("response_format", None), fields.get("structured_outputs")
         )
-        for name in fields.keys() - SAMPLING_FIELDS:
+        if unknown := fields.keys() - SAMPLING_FIELDS:
+            name = min(unknown)
             raise ValueError(f"{name[:80]!r} is not supported. Data of your own can go in 'id'.")
         if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
             fields["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}

@@ -32,8 +32,8 @@ class OpenAIFormat:
 
     def read(self, line: Json, own_body: Json) -> tuple[list[Request], Callable[..., Json]]:
         """The line's body has the command's flags merged in, and `own_body` has not."""
-        for name in line.keys() - {"custom_id", "method", "url", "body"}:
-            raise ValueError(f"{name[:80]!r} is not part of OpenAI's batch format.")
+        if unknown := line.keys() - {"custom_id", "method", "url", "body"}:
+            raise ValueError(f"{min(unknown)[:80]!r} is not part of OpenAI's batch format.")
         if (custom_id := line.get("custom_id")) is None:
             raise ValueError("It has a body, but no custom_id.")
         checks.one_of("method", line.get("method") or "POST", ["POST"])

@@ -26,8 +26,8 @@ class ResultFile:
     A rerun adds up the keys that it finds, and those that the same lines give now. If the sums
     agree, the file is this run's. That takes one byte of memory a line.
 
-    `options` is a hash of what else can change an answer. It is apart from the key because the
-    first release did not write it, and its files must still resume.
+    `options` is a hash of what else can change an answer. It is apart from the key so that a
+    stored file whose records have no `options` still resumes.
     """
 
     def __init__(
@@ -76,7 +76,8 @@ class ResultFile:
         whole_bytes = keys = 0
         while (text := self._file.readline(LONGEST_RECORD)).endswith(b"\n"):
             whole_bytes += len(text)
-            keys += self._read_record(text) if text.strip() else 0
+            if text.strip():
+                keys += self._read_record(text)
         if not _is_torn_record(text) or self._file.read(1):
             self._refuse("is not a file of results")
         if keys != sum(int(self._key(line), 16) for line in prompts if self.is_done[line.number]):
@@ -98,7 +99,8 @@ class ResultFile:
             self._refuse("holds results of other prompts")
         if record.get("options", self._options) != self._options:
             self._refuse(f"was made with another {OPTION_FLAGS}")
-        self._has_only_keys |= "options" not in record
+        if "options" not in record:
+            self._has_only_keys = True
         self.is_done[number] = True
         return key
 

@@ -22,11 +22,13 @@ _NOT_TEXT = {
 def check_text(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> str:
     """The file's encoding. Raises unless the whole file can be decoded."""
     if not path.is_file():
-        raise ValueError(f"{path} is not a {'regular ' * path.exists()}file.")
+        kind = "regular file" if path.exists() else "file"
+        raise ValueError(f"{path} is not a {kind}.")
     with path.open("rb") as binary:
         start = binary.read(8)
-    for signature in filter(start.startswith, _NOT_TEXT):
-        raise ValueError(f"{path} is {_NOT_TEXT[signature]}.")
+    for signature, problem in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise ValueError(f"{path} is {problem}.")
     encoding = encoding or json.detect_encoding(start)
     try:
         with path.open(encoding=encoding) as file:
@@ -47,5 +49,6 @@ def _first_bad_line(path: Path, encoding: str) -> str:
         while piece := file.readline(_PIECE):
             if "\0" in piece or "\N{REPLACEMENT CHARACTER}" in piece:
                 return f" (see line {number})"
-            number += piece.endswith("\n")
+            if piece.endswith("\n"):
+                number += 1
     return ""

@@ -134,7 +134,8 @@ class CompletionAnswer(Answer):
             text = self._echo(result) + text
         for token_id, row in zip(token_ids, logprobs or (), strict=False):
             self._add_token(token_id, row)
-            self.offset += len(self.pieces.append(token_id)) if self.pieces else 0
+            if self.pieces:
+                self.offset += len(self.pieces.append(token_id))
         return {"text": text, "logprobs": None if logprobs is None else self.columns} | about_prompt
 
     def _echo(self, result: RequestOutput) -> str:
@@ -247,7 +248,9 @@ def _finite(entry: Logprob) -> float:
 
 def _top(row: Logprobs | None, token_id: int, count: int) -> Logprobs | None:
     """`echo` and `prompt_logprobs` share one row, and may ask for different numbers of tokens."""
-    return row and {i: entry for i, entry in row.items() if i == token_id or entry.rank <= count}
+    if row is None:  # the first token has none
+        return None
+    return {i: entry for i, entry in row.items() if i == token_id or entry.rank <= count}
 
 
 def _about_prompt(asked: protocol.Generation, result: RequestOutput) -> Json:
@@ -255,8 +258,10 @@ def _about_prompt(asked: protocol.Generation, result: RequestOutput) -> Json:
     fields: Json = {"prompt_token_ids": result.prompt_token_ids} if asked.return_token_ids else {}
     if (count := asked.prompt_logprobs) is not None:
         pairs = zip(result.prompt_logprobs or (), result.prompt_token_ids, strict=True)
-        fields["prompt_logprobs"] = [
-            row and {str(i): vars(each) | {"logprob": _finite(each)} for i, each in row.items()}
-            for row in (_top(*pair, count) for pair in pairs)
-        ]
+        rows = [_top(row, token_id, count) for row, token_id in pairs]
+        fields["prompt_logprobs"] = [None if row is None else _as_json(row) for row in rows]
     return fields
+
+
+def _as_json(row: Logprobs) -> Json:
+    return {str(i): vars(entry) | {"logprob": _finite(entry)} for i, entry in row.items()}

@@ -18,6 +18,7 @@ from minipaged.serve.errors import ApiError, context_length_exceeded
 from minipaged.serve.prompts import fit_text, make_prompt, most_characters, require_short
 from minipaged.serve.responses_input import ResponseRequest
 from minipaged.serve.responses_output import ResponseAnswer
+from minipaged.text.chat import template_options
 from minipaged.text.detokenizer import decode
 from minipaged.text.reply_format import ReplyFormat, write_turn
 from minipaged.text.tokenizer import encode
@@ -146,19 +147,20 @@ class Intake:
         """The messages, the tools, and the options of the chat template."""
         if not self.can_chat:
             raise ValueError("This model has no chat template. Use /v1/completions.")
-        for name in self._not_for_clients & asked.chat_template_kwargs.keys():
-            raise ApiError(400, f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
+        if refused := self._not_for_clients & asked.chat_template_kwargs.keys():
+            problem = f"chat_template_kwargs may not set {min(refused)}."
+            raise ApiError(400, problem, "chat_template_kwargs")
         messages = [message.model_dump(exclude_none=True) for message in asked.messages]
         for message in messages:
             message["role"] = message["role"].replace("developer", "system")  # OpenAI's new name
-        options = {
-            "chat_template": self.chat_template,
-            "add_generation_prompt": asked.add_generation_prompt
-            and not asked.continue_final_message,
-            "continue_final_message": asked.continue_final_message,
-        }
+        options = template_options(
+            asked.chat_template_kwargs,
+            chat_template=self.chat_template,
+            add_generation_prompt=asked.add_generation_prompt,
+            continue_final_message=asked.continue_final_message,
+        )
         offer = read_offer(asked.tools, asked.tool_choice, asked.parallel_tool_calls)
-        return messages, offer, options | asked.chat_template_kwargs
+        return messages, offer, options
 
     def _requests(
         self, asked: protocol.Generation, prompts: list[Prompt], params: SamplingParams

@@ -60,7 +60,9 @@ class ResponseAnswer:
             "top_p": request.params.top_p,
             "status": "in_progress",
             "output": self._items,
-            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
         }
         with explain_failure("A field that the response repeats is not valid JSON"):
             json.dumps(self._response, allow_nan=False)

@@ -16,10 +16,22 @@ def chat_prompt(tokenizer: Tokenizer, messages: Conversation, /, **options: Any)
     return as_prompt(tokenizer, render(tokenizer, read_conversation(messages), **options))
 
 
-def template_options(template_kwargs: Any, **options: Any) -> dict[str, Any]:
+def template_options(
+    template_kwargs: Any,
+    *,
+    chat_template: str | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> dict[str, Any]:
+    """The arguments of `apply_chat_template`. A message that is continued opens no new turn."""
     if not isinstance(template_kwargs, Mapping | None):
         checks.reject("chat_template_kwargs", "a dict", template_kwargs)
-    return {**options, **(template_kwargs or {})}
+    return {
+        "chat_template": chat_template,
+        "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        "continue_final_message": continue_final_message,
+        **(template_kwargs or {}),
+    }
 
 
 def read_conversation(messages: Any) -> Conversation:

@@ -85,7 +85,8 @@ class ReplyParser:
             self._held_space = text[len(text.rstrip()) :]
             text = text.rstrip()
         self._delta.content += text
-        self._has_content |= bool(text)
+        if text:
+            self._has_content = True
 
     def _add_calls(self, calls: list[FunctionCall] | None) -> bool:
         """All or none. An empty list is how SmolLM2 says that it needs no tool."""
