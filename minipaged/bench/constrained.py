@@ -54,8 +54,9 @@ def run(llm: LLM, case: str, round_number: int, lengths: list[int]) -> Iterator[
         llm.engine.add_request(str(number), prompt, params)
     while llm.engine.has_unfinished_requests():
         yield
-        for result in (result for result in llm.engine.step() if result.finished):
-            if len(result.outputs[0].token_ids) != lengths[int(result.request_id)]:
+        for result in llm.engine.step():
+            expected = lengths[int(result.request_id)]
+            if result.finished and len(result.outputs[0].token_ids) != expected:
                 raise ValueError(f"An answer with {case} has another length.")
 
 

@@ -14,14 +14,16 @@ from minipaged_kernels.cpu.ceilings import Ceilings, measure_ceilings
 def speed_limit(config: Any, jobs: list[Job]) -> dict[str, float]:
     """The ceilings are measured now, since a shared machine's speed drifts."""
     ceilings, shape = measure_ceilings(), ModelShape.from_config(config)
-    weights = count_parameters(config, layers_only=True), (config.dtype or torch.float32).itemsize
-    seconds = least_seconds(jobs, shape, *weights, ceilings)
+    layer_weights = count_parameters(config, layers_only=True)
+    weight_size = (config.dtype or torch.float32).itemsize
+    seconds = least_seconds(jobs, shape, layer_weights, weight_size, ceilings)
     tokens = sum(job.output_length for job in jobs)
     return {**ceilings._asdict(), "tokens_per_second": tokens / seconds}
 
 
 def describe_limit(limit: dict[str, float], ours: float) -> str:
-    operations, memory, tokens = limit.values()
+    operations, memory = limit["operations_per_second"], limit["bytes_per_second"]
+    tokens = limit["tokens_per_second"]
     return (
         f"At {operations / 1e9:,.0f} GFLOP/s and {memory / 1e9:,.0f} GB/s, the limit is "
         f"{tokens:,.1f} tokens/s. We reach {ours / tokens:.0%}."

@@ -50,7 +50,7 @@ def compare(systems: list[str], setup: Setup, rounds: list[list[Job]]) -> list[R
 
 
 def run_once(system: str, setup: Setup, jobs: list[Job]) -> Run:
-    if is_ours := system in SYSTEMS:
+    if system in SYSTEMS:
         opened = SYSTEMS[system](setup, jobs)
     elif system == "openvino":
         opened = outside.openvino(setup, jobs)
@@ -65,7 +65,7 @@ def run_once(system: str, setup: Setup, jobs: list[Job]) -> Run:
     for job, output in zip(jobs, outputs, strict=True):
         if len(output) != job.output_length and seconds < setup.time_limit:
             raise ValueError(f"{system} returned {len(output)} of {job.output_length} tokens.")
-    is_one_process = is_ours and setup.options.get("tensor_parallel_size", 1) == 1
+    is_one_process = system in SYSTEMS and setup.options.get("tensor_parallel_size", 1) == 1
     return Run(seconds, peak_memory() if is_one_process else None, outputs)
 
 
@@ -107,10 +107,10 @@ def _summarise(
 
 def _count_equal(outputs: list[list[int]], reference: list[list[int]], setup: Setup) -> int:
     if not isinstance(outputs[0], outside.TextAnswer):
-        return sum(map(list.__eq__, outputs, reference))
+        return sum(a == b for a, b in zip(outputs, reference, strict=True))
     # A server gives only text, and servers differ in what they make of half a character.
     pretrained = Pretrained.open(setup.model, setup.options.get("revision"), False)
     tokenizer = own_tokenizer(pretrained, None, False)
     ours = [getattr(output, "text", "").replace(BROKEN, "") for output in outputs]
     theirs = [decode(tokenizer, ids, True).replace(BROKEN, "") for ids in reference]
-    return sum(map(str.__eq__, ours, theirs))
+    return sum(a == b for a, b in zip(ours, theirs, strict=True))

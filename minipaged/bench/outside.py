@@ -22,7 +22,8 @@ class TextAnswer(list[int]):
 @contextmanager
 def openvino(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
     def read_reply() -> Any:
-        if not (line := read_reply_from.readline()):
+        assert process.stdout is not None
+        if not (line := process.stdout.readline()):
             raise ValueError("OpenVINO stopped. Its own error is above.")
         return json.loads(line)
 
@@ -35,8 +36,7 @@ def openvino(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Isolated, so that neither our folder nor our PYTHONPATH shadows its packages.
     with subprocess.Popen([given["python"], "-I", script, *arguments], **pipes) as process:
-        read_reply_from: Any = process.stdout
-        read_reply()
+        read_reply()  # it says when it is ready
         yield generate
 
 

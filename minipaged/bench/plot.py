@@ -12,7 +12,7 @@ from minipaged.trace.trace import COLOURS
 OURSELVES_AGAIN = ("top-p", "exact")
 
 
-def plot(picture: Path, results: list[Path]) -> None:
+def main(picture: Path, results: list[Path]) -> None:
     """One row of panels for each number format, and one column for each workload."""
     formats: dict[str, dict[str, Any]] = {}
     for path in results:
@@ -27,9 +27,8 @@ def plot(picture: Path, results: list[Path]) -> None:
             rows = [
                 row for row in workloads.get(column, []) if row["system"] not in OURSELVES_AGAIN
             ]
-            systems, speeds = (
-                [row[key] for row in rows] for key in ("system", "tokens_per_second")
-            )
+            systems = [row["system"] for row in rows]
+            speeds = [row["tokens_per_second"] for row in rows]
             bars = axes.barh(systems, speeds, color=[COLOURS[5]] + [COLOURS[7]] * (len(rows) - 1))
             axes.bar_label(bars, fmt="%.0f", padding=3)
             axes.margins(x=0.2)
@@ -43,4 +42,4 @@ def plot(picture: Path, results: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(plot)
+    typer.run(main)

@@ -48,7 +48,7 @@ def throughput_table(name: str, results: list[Result]) -> Table:
     for result in results:
         rate = result.tokens_per_second
         table.add_row(
-            result.system + " *" * result.cut_short,
+            f"{result.system} *" if result.cut_short else result.system,
             f"{rate:,.1f}",
             f"{ours.tokens_per_second / rate:.2f}x" if rate and result is not ours else "",
             f"{result.peak_memory_bytes / 1e9:.2f} GB" if result.peak_memory_bytes else "",

@@ -33,8 +33,8 @@ SHAPES = {
 }
 
 
-def save_random_model(name: str, folder: Path) -> None:
-    """In bfloat16, and with no tokenizer."""
+def main(name: str, folder: Path) -> None:
+    """Save a model in bfloat16, with no tokenizer."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     checks.one_of("The shape", name, SHAPES)
@@ -46,4 +46,4 @@ def save_random_model(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(save_random_model)
+    typer.run(main)

@@ -104,9 +104,8 @@ def hf_continuous(setup: Setup, jobs: list[Job]) -> Iterator[Generate]:
     if peer.device.type == "cpu":
         # Room for every request at once. Left alone, it would take most of the machine's memory.
         pages = sum((len(prompt) + length) // CPU_PAGE_SIZE + 2 for prompt, length in jobs)
-        page_size = (
-            "page_size" if hasattr(settings, "page_size") else "block_size"
-        )  # its older name
+        # Transformers 5.17 calls it block_size.
+        page_size = "page_size" if hasattr(settings, "page_size") else "block_size"
         settings = transformers.ContinuousBatchingConfig(
             num_blocks=pages * 5 // 4 + 4, max_batch_tokens=1024, **{page_size: CPU_PAGE_SIZE}
         )

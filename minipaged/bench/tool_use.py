@@ -89,7 +89,9 @@ def ask(llm: LLM, question: Question) -> tuple[bool, bool]:
 
 def main(model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     with LLM(model, max_model_len=2048, num_blocks=256) as llm:
-        calls, answers = map(sum, zip(*(ask(llm, each) for each in QUESTIONS), strict=True))
+        outcomes = [ask(llm, question) for question in QUESTIONS]
+        calls = sum(right_call for right_call, _ in outcomes)
+        answers = sum(right_answer for _, right_answer in outcomes)
         chats = [[{"role": "user", "content": text}] for text in NEED_NO_TOOL]
         results = llm.chat(chats, GREEDY, tools=TOOLS, use_tqdm=False)
         needless = sum(bool(result.outputs[0].tool_calls) for result in results)

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 
 def seconds_in_turns(runs: dict[str, Iterator[None]]) -> dict[str, float]:
-    """Each run yields None between its steps."""
+    """Each run yields between its steps. A run is removed from `runs` when it ends."""
     seconds = dict.fromkeys(runs, 0.0)
     while runs:
         for case in random.sample(list(runs), len(runs)):
             start = time.perf_counter()
-            if next(runs[case], "done"):
+            try:
+                next(runs[case])
+            except StopIteration:
                 del runs[case]
             seconds[case] += time.perf_counter() - start
     return seconds

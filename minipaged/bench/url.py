@@ -89,11 +89,6 @@ class Server:
                 f"Cannot get a model's name from {self.base}/v1/models: {error}"
             ) from None
 
-    def get(self, path: str) -> str:
-        """Copies of the first release's lesson 8 call this."""
-        with self._open(path) as response:
-            return response.read().decode()
-
     def load(self, jobs: list[Job], rate: float | None = None, seed: int = 0) -> LoadResult:
         return summarise(jobs, self.stream_all(jobs, rate, seed))
 
@@ -140,7 +135,7 @@ class Server:
         return Streamed(200, sent, heard, len(heard) if tokens is None else tokens, text)
 
     def _open(self, path: str, body: Any = None, timeout: float = SILENCE_SECONDS) -> Any:
-        data = body and json.dumps(body).encode()
+        data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.base + path, data)
         request.add_header("Content-Type", "application/json")
         if self.api_key:
@@ -152,7 +147,8 @@ def summarise(jobs: list[Job], streams: list[Streamed]) -> LoadResult:
     answered = [stream for stream in streams if stream.status == 200]
     failures = [stream.text for stream in streams if stream.status not in (200, 429)]
     start = min(stream.sent for stream in streams)
-    seconds = max(max([stream.sent, *stream.heard]) for stream in streams) - start or 1e-9
+    end = max(max([stream.sent, *stream.heard]) for stream in streams)
+    seconds = max(end - start, 1e-9)  # a lone request that failed took no time
     tokens = sum(stream.tokens for stream in answered)
     pairs = zip(jobs, streams, strict=True)
     return LoadResult(

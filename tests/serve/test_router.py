@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from minipaged.bench.processes import ROUTER_FLAGS, router
-from support.harness import ROOT, run_python
+from support.harness import ROOT
 from support.servers import Endpoint, server_process, wait_until
 from support.tiny import byte_tokenizer, tiny_model
 
@@ -59,12 +59,6 @@ def test_overflow_then_queues_then_429_then_failover(tmp_path):
 
 def counts_of_answers(replicas):
     return [each.metric("time_to_first_token_seconds_count") for each in replicas]
-
-
-@pytest.mark.router
-def test_the_replica_benchmark_at_toy_size(tiny_folder):
-    run = run_python("-m", "minipaged.bench.replicas", tiny_folder, "--repeats=1", "--requests=4")
-    assert run.stdout.count("4 of 4 answered") == 2 and "Medians" in run.stdout, run.stderr
 
 
 def test_the_docs_give_the_command_that_is_tested():

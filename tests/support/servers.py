@@ -53,9 +53,8 @@ class Endpoint:
         return connection
 
     def metric(self, name):
-        values = re.findall(
-            rf"^(?:minipaged:)?{name}\b\S* (\S+)$", self.call("/metrics").text, re.M
-        )
+        sample = rf"^(?:minipaged:)?{name}(?:{{.*}})? (\S+)$"
+        values = re.findall(sample, self.call("/metrics").text, re.M)
         assert values, name
         return sum(map(float, values))
 
@@ -79,7 +78,7 @@ class Gate(threading.Event):
 
 
 @contextmanager
-def gated_server(folder, origins=(), **options):
+def gated_server(folder, origins=(), name="tiny", key=None, **options):
     from minipaged import AsyncLLM
     from minipaged.serve.app import make_app
     from minipaged.serve.intake import Intake
@@ -87,12 +86,17 @@ def gated_server(folder, origins=(), **options):
 
     llm, gate = AsyncLLM(folder, device="cpu", **{"num_blocks": 512} | options), Gate()
     llm.shared.engine.listeners.append(gate)
-    app = make_app(llm, Intake(llm.validator, ["tiny"], None), origins=origins)
+    app = make_app(llm, Intake(llm.validator, [name], None), key, origins)
     with serving_in_background(app) as url:
-        server = Endpoint(url)
+        server = Endpoint(url, key)
         server.llm, server.gate = llm, gate
         try:
             yield server
         finally:
             gate.set()
     llm.close()
+
+
+def logged_tracebacks(caplog):
+    """For a server in this process. It covers the test itself, and may be called after it."""
+    return [record for record in caplog.get_records("call") if record.exc_info]
