@@ -6,12 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
 from minipaged.batch import lines as line_reader
 from minipaged.batch.prompts import PromptFile
 from minipaged.batch.results import ResultFile
-from minipaged.cli import app
+from support.commands import invoke
 from support.harness import ROOT, generate, greedy, harsh_llm, python_environment, run_python
 from support.replies import tools
 from support.servers import wait_until
@@ -24,8 +23,7 @@ def run(tiny_folder, tmp_path):
     def run(content, *flags, name="in.txt", encoding="utf-8"):
         (tmp_path / name).write_bytes(content.encode(encoding))
         files = ["--input", tmp_path / name, "--output", tmp_path / "out.jsonl"]
-        arguments = ["generate", "-m", tiny_folder, "--max-tokens", 5, *files, *flags]
-        result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+        result = invoke("generate", "-m", tiny_folder, "--max-tokens", 5, *files, *flags)
         result.records = sorted(read(tmp_path / "out.jsonl"), key=lambda record: record["line"])
         return result
 
@@ -168,9 +166,7 @@ def test_a_rerun_with_options_that_change_answers_is_another_job(run, tmp_path, 
     assert read(tmp_path / "out.jsonl") == first
 
 
-def test_the_first_releases_results_resume_with_the_flags_that_it_did_not_record(
-    run, tmp_path, caplog
-):
+def test_stored_results_without_options_resume(run, tmp_path, caplog):
     (record,) = run("a", "--max-model-len", 64).records
     del record["options"]
     (tmp_path / "out.jsonl").write_text(json.dumps(record) + "\n")
@@ -284,7 +280,7 @@ def test_no_result_is_lost_or_doubled_by_kill_9(tiny_folder, tmp_path, lines):
         process.kill()
     survivors = output.read_bytes().rpartition(b"\n")[0]
     assert 0 < survivors.count(b"\n") < lines - 1
-    assert run_python("-m", "minipaged", *arguments).returncode == 0
+    assert invoke(*arguments).exit_code == 0
     assert output.read_bytes().startswith(survivors)
     assert sorted(record["line"] for record in read(output)) == [*range(1, lines + 1)]
 

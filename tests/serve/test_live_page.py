@@ -55,7 +55,8 @@ def colours(page, selector):
 def test_a_key_a_chat_and_markup_that_stays_text(tiny_folder, page, expect):
     conversation = [{"role": "user", "content": MARKUP}]
     (expected,) = harsh_llm(tiny_folder).chat(conversation, greedy(256))[0].outputs
-    with server_process(tiny_folder, "--served-model-name", MARKUP, key="sesame") as server:
+    with gated_server(tiny_folder, name=MARKUP, key="sesame") as server:
+        server.gate.set()
         page.goto(server.url)
         expect(page.locator("#problem")).to_contain_text("needs its API key")
         assert page.locator("#stage .physical").count() == 0
@@ -66,12 +67,12 @@ def test_a_key_a_chat_and_markup_that_stays_text(tiny_folder, page, expect):
         assert server.metric("request_refusals_total") == 2  # it does not keep trying
         page.fill("#key", "sesame")
         page.keyboard.press("Enter")
-        expect(page.locator("#model")).to_have_text("tiny")
+        expect(page.locator("#model")).to_have_text(MARKUP)
         page.fill("#prompt", MARKUP)
         page.keyboard.press("Enter")
         wait_until(lambda: page.text_content(".assistant") == expected.text)
         assert page.text_content(".user") == MARKUP
-        assert page.locator("img, #log b").count() == 0
+        assert page.locator("img, #log b, #model b").count() == 0
 
 
 def test_a_burst_fills_the_pool_and_shows_no_strangers_text(tiny_folder, page, expect):

@@ -11,8 +11,9 @@ import torch
 from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.parity import load_reference, reference_greedy
-from support.harness import ROOT, generate, greedy, harsh_llm, run_python
-from support.servers import Endpoint, server_process, wait_until
+from support.commands import invoke
+from support.harness import ROOT, generate, greedy, harsh_llm
+from support.servers import Endpoint, gated_server, server_process, wait_until
 
 openai = pytest.importorskip("openai")
 
@@ -286,15 +287,17 @@ def test_a_client_that_stops_reading_stalls_nobody(server, complete):
     assert sum(map(len, tokens)) == 16 * 600
 
 
-def test_bench_loads_a_url(server, tmp_path):
+def test_bench_loads_a_url(server, tmp_path, monkeypatch):
     flags = ["--url", server.url, "--requests", 6, "--request-rate", 50, "--json", tmp_path / "r"]
-    run = run_python("-m", "minipaged", "bench", *flags, MINIPAGED_API_KEY="sesame")
-    assert run.returncode == 0 and "99th percentile" in run.stdout
+    monkeypatch.setenv("MINIPAGED_API_KEY", "sesame")
+    run = invoke("bench", *flags)
+    assert run.exit_code == 0 and "99th percentile" in run.stdout
     (result,) = json.loads((tmp_path / "r").read_text())["workloads"]["mixed"]
     assert result["output_tokens"] == result["tokens_asked"] > 6 == result["requests"]
     assert 0 < result["first_token_ms"][0] <= result["first_token_ms"][1]
-    run = run_python("-m", "minipaged", "bench", *flags)
-    assert run.returncode == 2 and "401" in run.stderr
+    monkeypatch.delenv("MINIPAGED_API_KEY")
+    with pytest.raises(ValueError, match="401"):
+        invoke("bench", *flags)
 
 
 @pytest.mark.parametrize(
@@ -302,20 +305,22 @@ def test_bench_loads_a_url(server, tmp_path):
     [([], "Cannot listen"), (["--api-key", ""], "API key"), (["--chat-template", "x"], "Jinja")],
 )
 def test_a_bad_start_fails_before_any_model_loads(server, flags, problem):
-    run = run_python("-m", "minipaged", "serve", "no/model", "--port", server.port, *flags)
-    assert run.returncode == 2 and problem in run.stderr
+    with pytest.raises(ValueError, match=problem):
+        invoke("serve", "/no/such/model", "--port", server.port, *flags)
 
 
 @pytest.mark.posix
-def test_own_defaults_own_template_and_a_drain_on_sigterm(tiny_folder, tmp_path, llm):
+def test_own_defaults_template_and_names_and_a_drain_on_sigterm(tiny_folder, tmp_path, llm):
     for path in tiny_folder.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
     config = {"do_sample": True, "temperature": 0.7, "top_k": 5, "max_new_tokens": 16}
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     (tmp_path / "mine.jinja").write_text("{{ bos_token }}{{ messages[0].content }}!", "utf-16")
-    with server_process(tmp_path, "--chat-template", tmp_path / "mine.jinja") as server:
+    flags = "--chat-template", tmp_path / "mine.jinja", "--served-model-name", "second"
+    with server_process(tmp_path, *flags) as server:
+        assert [model.id for model in server.client().models.list()] == ["tiny", "second"]
         chat = server.client().chat.completions.create
-        asked = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 4}
+        asked = {"model": "second", "messages": [{"role": "user", "content": "Hi"}], "seed": 4}
         params = SamplingParams(temperature=0.7, top_k=5, max_tokens=16, seed=4)
         assert chat(**asked).choices[0].message.content == generate(llm, "Hi!", params).text
         # 16 is also the default of SamplingParams, which a chat does not take.
@@ -339,13 +344,14 @@ def test_past_the_shutdown_timeout_clients_get_an_error(tiny_folder):
 
 
 @pytest.mark.hub
-def test_the_examples_in_the_docs_run():
+def test_the_examples_in_the_docs_run(capsys):
     pages = [
         (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("serving", "structured-output")
     ]
     example = "".join(re.findall(r"```python\n(.*?)```", "".join(pages), re.S))
     example = example.replace("-1.7B-", "-135M-")
-    with server_process(DEFAULT_MODEL, "--served-model-name", DEFAULT_MODEL) as server:
-        run = run_python("-c", example.replace("http://127.0.0.1:8000", server.url))
-    assert run.returncode == 0 and "Tokyo" in run.stdout, run.stderr
-    assert run.stdout.count("name='Maria' age=34") == 2
+    with gated_server(DEFAULT_MODEL, name=DEFAULT_MODEL) as server:
+        server.gate.set()
+        exec(example.replace("http://127.0.0.1:8000", server.url), {"__name__": "example"})
+    printed = capsys.readouterr().out
+    assert "Tokyo" in printed and printed.count("name='Maria' age=34") == 2

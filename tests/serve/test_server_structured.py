@@ -11,7 +11,7 @@ import pytest
 from minipaged.sampling import grammar
 from minipaged.text.tool_formats import FORMATS
 from support.replies import END, TEMPLATES, Script, function, plain, tools
-from support.servers import gated_server, server_process
+from support.servers import gated_server, logged_tracebacks
 from support.speculating import with_free_rows
 from support.tiny import byte_tokenizer, tiny_model
 
@@ -44,9 +44,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with server_process(folder, "--num-blocks", 1024) as server:
+    """With speculation, as `minipaged serve` runs."""
+    with gated_server(folder, num_blocks=1024, speculative_config={"method": "ngram"}) as server:
+        server.gate.set()
         yield server
-        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(autouse=True)
+def no_traceback_is_logged(caplog):
+    yield
+    assert logged_tracebacks(caplog) == []
 
 
 @contextmanager

@@ -10,15 +10,16 @@ import pytest
 
 from minipaged import SamplingParams
 from support.harness import harsh_llm
-from support.servers import server_process, wait_until
+from support.servers import gated_server, logged_tracebacks, server_process, wait_until
 
 pytest.importorskip("fastapi")
 
 MALFORMED = [b"{", b"\xff", b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}', b'{"tools": [1]}']
 
 
-def make_cases(folder):
-    rng, llm, cases = random.Random(0), harsh_llm(folder), []
+@pytest.fixture(scope="module")
+def cases(tiny_folder):
+    rng, llm, cases = random.Random(0), harsh_llm(tiny_folder), []
     for seed in range(40):
         prompt = "a common opening, " * rng.randint(0, 3) + str(rng.getrandbits(80))
         fields = {"seed": seed, "temperature": seed % 2, "max_tokens": rng.randint(1, 40)}
@@ -61,13 +62,12 @@ def crowd(server, cases, numbers):
         outcomes = Counter(clients.map(lambda number: visit(server, cases, number), numbers))
     wait_until(lambda: server.metric("kv_cache_usage_perc") == 0)
     assert server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0
-    assert "Traceback" not in server.log.read_text()
     return outcomes
 
 
 @pytest.mark.parametrize("requests", [500, pytest.param(5000, marks=pytest.mark.soak)])
-def test_no_5xx_no_hang_no_wrong_token_and_no_leak(tiny_folder, requests):
-    cases, fifth = make_cases(tiny_folder), requests // 5
+def test_no_5xx_no_hang_no_wrong_token_and_no_leak(tiny_folder, cases, requests):
+    fifth = requests // 5
     with server_process(tiny_folder, "--num-blocks", 64) as server:
         outcomes, megabytes = Counter(), []
         for first in range(0, requests, fifth):
@@ -78,12 +78,15 @@ def test_no_5xx_no_hang_no_wrong_token_and_no_leak(tiny_folder, requests):
         )
         assert outcomes == {"answered": 4 * fifth, "left": fifth / 2, "malformed": fifth / 2}
         assert server.metric("num_preemptions_total") > 0
+        assert "Traceback" not in server.log.read_text()
         assert megabytes[-1] - megabytes[1] < 8
 
 
-def test_at_ten_times_capacity_everyone_gets_an_answer_or_429(tiny_folder):
-    cases = make_cases(tiny_folder)
-    with server_process(tiny_folder, "--max-num-seqs", 3, "--max-num-queued-reqs", 3) as server:
+def test_at_ten_times_capacity_everyone_gets_an_answer_or_429(tiny_folder, cases, caplog):
+    room = {"max_num_seqs": 3, "max_num_queued_reqs": 3}
+    with gated_server(tiny_folder, speculative_config={"method": "ngram"}, **room) as server:
+        server.gate.set()
         outcomes = crowd(server, cases, range(400))
+    assert logged_tracebacks(caplog) == []
     assert outcomes["answered"] + outcomes["refused"] == 320
     assert min(outcomes["answered"], outcomes["refused"]) >= 6

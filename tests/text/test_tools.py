@@ -200,12 +200,35 @@ def test_strict_corrects_a_call_and_its_absence_does_not(llm, form, before):
     assert calls[0] in (DIE, ("roll", {"sides": 20}))
 
 
-@pytest.mark.parametrize("before", [" ", "\x1c", "<|python_tag|>", "<think></think>", "<think>"])
-@pytest.mark.parametrize("form", FORMATS)
-def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before):
+def with_and_without_strict(llm, form, before):
+    """What a model that wants a die of 7 sides says: the text, and its two outputs."""
     text = before + FORMATS[form].write([("roll", {"sides": 7})])
-    for name, arguments in plain(saying(llm, text, form, tools=tools(strict=True)).tool_calls):
+    return text, *(saying(llm, text, form, tools=tools(strict)) for strict in (True, False))
+
+
+@pytest.mark.parametrize("before", [" ", "\x1c", "<|python_tag|>", "<think></think>"])
+@pytest.mark.parametrize("form", ["hermes", "smollm2"])
+def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before):
+    _, strict, free = with_and_without_strict(llm, form, before)
+    assert plain(free.tool_calls) == [("roll", {"sides": 7})]
+    assert strict.tool_calls[0].function.name == "roll"
+    for name, arguments in plain(strict.tool_calls):
         jsonschema.validate(arguments, SCHEMAS[name])
+
+
+@pytest.mark.parametrize("before", [" ", "<|python_tag|>", "<think></think>"])
+def test_a_strict_call_without_tags_cannot_be_written_where_it_would_be_free(llm, before):
+    text, strict, free = with_and_without_strict(llm, "llama3_json", before)
+    assert plain(free.tool_calls) == [("roll", {"sides": 7})]
+    assert strict.tool_calls == [] and not strict.text.startswith(text)
+
+
+@pytest.mark.parametrize(
+    ("form", "before"), [("llama3_json", "\x1c"), *((form, "<think>") for form in FORMATS)]
+)
+def test_what_a_strict_grammar_may_leave_free_is_not_read_as_a_call(llm, form, before):
+    text, strict, free = with_and_without_strict(llm, form, before)
+    assert free.text == text and strict.tool_calls == free.tool_calls == []
 
 
 @pytest.mark.parametrize("template", ["hermes", "llama3_json"])
