@@ -27,7 +27,8 @@ from minipaged.runner.startup import start_runner
 from minipaged.sampling.params import SamplingParams
 from minipaged.speculation.engine import SpeculatingEngine
 from minipaged.speculation.startup import open_draft_model, start_speculator
-from minipaged.text.tokenizer import Tokenizer, load_tokenizer, own_tokenizer
+from minipaged.text.tokenizer import Tokenizer
+from minipaged.text.tokenizer_files import load_tokenizer, own_tokenizer
 from minipaged.text.tool_formats import Parsers
 
 logger = logging.getLogger("minipaged")

@@ -97,7 +97,7 @@ class LLM:
         options = template_options(
             chat_template_kwargs,
             chat_template=chat_template,
-            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)

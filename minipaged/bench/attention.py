@@ -13,7 +13,7 @@ from minipaged.models.base import ModelShape
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Backend, Batch
-from minipaged_kernels.gpu.self_check import require_close
+from minipaged_kernels.tolerance import require_close
 
 BLOCK_SIZE = 16
 

@@ -20,7 +20,7 @@ from minipaged.bench.workloads import Job
 from minipaged.loading.pretrained import Pretrained
 from minipaged.runner.devices import FallbackWarning
 from minipaged.text.detokenizer import BROKEN, decode
-from minipaged.text.tokenizer import own_tokenizer
+from minipaged.text.tokenizer_files import own_tokenizer
 from minipaged_kernels.machine import peak_memory
 
 REFERENCE = "hf"

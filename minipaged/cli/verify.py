@@ -69,7 +69,7 @@ def check_parity(
 ) -> None:
     """Print the verdict. Closes `llm`."""
     from minipaged.parity import first_difference, reference_greedy
-    from minipaged.text.detokenizer import token_text
+    from minipaged.text.token_texts import token_text
 
     def describe(token_id: int | None) -> str:
         if token_id is None:

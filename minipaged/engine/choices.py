@@ -8,8 +8,9 @@ from minipaged.sampling.logprobs import PromptRow
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.penalties import TokenCounts
 from minipaged.sampling.sampler import Sample, SamplingRow
-from minipaged.text.detokenizer import Detokenizer, with_token_texts
+from minipaged.text.detokenizer import Detokenizer
 from minipaged.text.output_text import OutputText
+from minipaged.text.token_texts import with_token_texts
 
 
 @dataclass(eq=False, kw_only=True)

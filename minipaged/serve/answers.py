@@ -14,9 +14,10 @@ from minipaged.engine.choices import Request
 from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from minipaged.serve import protocol
 from minipaged.serve.errors import ApiError
-from minipaged.text.detokenizer import Detokenizer, decode, token_bytes, token_text
+from minipaged.text.detokenizer import Detokenizer, decode
 from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.reply_parser import parser_for
+from minipaged.text.token_texts import token_bytes, token_text
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from minipaged.api.admission import QueueFullError
 from minipaged.api.async_llm import AsyncLLM
-from minipaged.api.shared_engine import EngineStoppedError
+from minipaged.api.serving_engine import EngineStoppedError
 from minipaged.sampling.sampler import NoTokenAllowedError
 from minipaged.serve import protocol
 from minipaged.serve.answers import Answers
@@ -47,7 +47,7 @@ def make_app(
 
 def _make_routes(llm: AsyncLLM, intake: Intake, metrics: Metrics) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its generated docs would load scripts from the network
-    page, pool_view, started = live_page(), PoolView(llm.shared.engine.scheduler), int(time.time())
+    page, pool_view, started = live_page(), PoolView(llm.shared.engine), int(time.time())
     read_body = BodyReader().read
 
     def describe_model(name: str) -> dict[str, Any]:
@@ -114,7 +114,9 @@ def _make_routes(llm: AsyncLLM, intake: Intake, metrics: Metrics) -> FastAPI:
     async def pool(viewer: str = "") -> Response:
         """`viewer` is the id of the page's own request."""
         llm.shared.require_running()
-        snapshot = await asyncio.wrap_future(llm.shared.call(partial(pool_view.snapshot, viewer)))
+        snapshot = await asyncio.wrap_future(
+            llm.shared.between_steps(partial(pool_view.snapshot, viewer))
+        )
         return JSONResponse(snapshot | {"model": intake.names[0], "can_chat": intake.can_chat})
 
     async def refuse(_: Request, error: Exception) -> Response:

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from minipaged.api.admission import QueueFullError
-from minipaged.api.shared_engine import EngineStoppedError
+from minipaged.api.serving_engine import EngineStoppedError
 from minipaged.checks import summarise
 from minipaged.sampling.sampler import NoTokenAllowedError
 from minipaged.serve.record import loggable, record_of

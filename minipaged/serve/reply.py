@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from minipaged.api.async_call import AsyncCall
 from minipaged.api.async_llm import AsyncLLM
-from minipaged.api.subscription import AsyncSubscription
 from minipaged.serve.answers import Answers
 from minipaged.serve.errors import ApiError
 from minipaged.serve.record import RequestRecord, record_of
@@ -47,7 +47,7 @@ class Reply(Response):
         if answering in done and (response := answering.result()):
             await response(scope, receive, send)
 
-    async def _whole(self, outputs: AsyncSubscription) -> Response | None:
+    async def _whole(self, outputs: AsyncCall) -> Response | None:
         try:
             async for result in outputs:
                 self.answers.results[result.request_id] = result
@@ -56,7 +56,7 @@ class Reply(Response):
         return await self._format(lambda: JSONResponse(self.answers.whole()), is_large=True)
 
     async def _stream(
-        self, outputs: AsyncSubscription, send: Send, record: RequestRecord
+        self, outputs: AsyncCall, send: Send, record: RequestRecord
     ) -> Response | None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:

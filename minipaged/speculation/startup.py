@@ -27,7 +27,8 @@ from minipaged.speculation.draft import Proposer
 from minipaged.speculation.draft_model import DraftModelProposer
 from minipaged.speculation.ngram import NgramProposer
 from minipaged.speculation.speculator import Speculator
-from minipaged.text.tokenizer import Tokenizer, own_tokenizer
+from minipaged.text.tokenizer import Tokenizer
+from minipaged.text.tokenizer_files import own_tokenizer
 
 logger = logging.getLogger("minipaged")
 

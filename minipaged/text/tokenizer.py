@@ -1,21 +1,8 @@
-"""Which tokenizer a model gets, and how a prompt is encoded."""
+"""Text to tokens."""
 
 from typing import Any, Protocol
 
 from minipaged import checks
-from minipaged.checks import explain_failure
-from minipaged.loading.pretrained import Pretrained
-from minipaged.loading.source import Source
-
-VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece.model",
-    "tekken.json",
-)
 
 
 class Tokenizer(Protocol):
@@ -46,64 +33,3 @@ def encode(tokenizer: Tokenizer, text: Any, add_special_tokens: bool = True) -> 
     if not text:  # some tokenizers would turn it into a lone start token
         return []
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-
-
-def own_tokenizer(
-    pretrained: Pretrained, revision: str | None, trust_remote_code: bool
-) -> Tokenizer:
-    """The options are for a model that is already loaded, whose files are found by its name."""
-    origin, adapter = pretrained.origin, pretrained.adapter
-    if adapter:
-        return _adapters_tokenizer(adapter.source, origin)
-    if isinstance(origin, Source):
-        return load_tokenizer(origin)
-    if not origin.name_or_path:
-        raise ValueError("This model has no name: pass tokenizer=... or skip_tokenizer_init=True.")
-    return load_tokenizer(Source(origin.name_or_path, revision, trust_remote_code))
-
-
-def _adapters_tokenizer(own: Source, base: Source) -> Tokenizer:
-    """Whatever the adapter was saved with comes first. The base has the rest."""
-    if any(map(own.file, VOCABULARY_FILES)):
-        tokenizer = load_tokenizer(own)
-        if not tokenizer.chat_template and any(map(base.file, VOCABULARY_FILES)):
-            tokenizer.chat_template = load_tokenizer(base).chat_template
-        return tokenizer
-    if own is not base and own.file("tokenizer_config.json"):
-        raise ValueError(
-            f"{own.name!r} has a tokenizer_config.json, but no vocabulary. Save the whole "
-            "tokenizer there, or name one with tokenizer=... (--tokenizer)."
-        )
-    tokenizer = load_tokenizer(base)
-    if template := own.file("chat_template.jinja"):
-        tokenizer.chat_template = template.read_text("utf-8-sig")
-    return tokenizer
-
-
-def load_tokenizer(source: Source) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    from minipaged.text.sentencepiece import SentencePieceTokenizer, find_bare_model
-
-    no_files = ValueError(
-        f"{source.name!r} has no tokenizer files. Save the tokenizer there, or name the model that "
-        "it comes from with tokenizer=... (--tokenizer)."
-    )
-    try:
-        with explain_failure(f"Cannot load the tokenizer of {source.name!r}"):
-            if model_file := find_bare_model(source):
-                return SentencePieceTokenizer.from_pretrained(
-                    source.name, vocab_file=str(model_file), **source.options
-                )
-            # Mistral's own tokenizer class takes neither our options nor a chat template.
-            options = source.options | {"mistral_format": False}
-            tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
-    except ValueError as error:
-        if any(map(source.file, VOCABULARY_FILES)) or "trust_remote_code" in str(error.__cause__):
-            raise
-        raise no_files from error
-    # For some families, Transformers builds an empty tokenizer rather than failing.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise no_files
-    tokenizer.encode("a")  # the first call may reset its padding, which two threads must not do
-    return tokenizer

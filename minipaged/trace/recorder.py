@@ -180,7 +180,7 @@ class Recorder:
             row.host_stored = self.blocks.swapped[sequence].num_computed
         if chunk and chunk.draft_ids:
             from minipaged.speculation.draft import common_length
-            from minipaged.text.detokenizer import token_labels
+            from minipaged.text.token_texts import token_labels
 
             first, draft_ids = chunk.start + 1, list(chunk.draft_ids)
             guessed = sequence.token_ids[:first] + draft_ids
@@ -213,7 +213,7 @@ class Recorder:
         self.trace.frames.append(Frame(text, rows, references, cached, moves))
 
     def finish(self) -> None:
-        from minipaged.text.detokenizer import token_labels
+        from minipaged.text.token_texts import token_labels
 
         if not self.engine.has_unfinished_requests():
             self._add_frame(["Every request has ended, and no block is held"], [], [])

@@ -92,7 +92,6 @@ def test_each_processor_gets_its_instruction(features, format_name, instruction,
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(bool(FEATURES & {"avx512vnni", "avxvnni"}), reason="the real one is tested")
 def test_vnnis_unsigned_weights_through_an_imitation(tmp_path):
     run = run_python("-c", IMITATE_VNNI, NUMBA_CACHE_DIR=str(tmp_path))
     assert run.returncode == 0, run.stderr

@@ -7,7 +7,7 @@ import pytest
 
 from minipaged.config import DEFAULT_MODEL
 from minipaged.loading.source import Source
-from minipaged.text.tokenizer import load_tokenizer
+from minipaged.text.tokenizer_files import load_tokenizer
 from support.harness import ROOT, run_python
 from support.servers import server_process
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from minipaged.text.detokenizer import token_bytes
+from minipaged.text.token_texts import token_bytes
 from support.harness import drain, generate, greedy, harsh_llm
 from support.servers import gated_server
 

@@ -179,7 +179,8 @@ def test_a_loop_is_told_from_an_answer_that_quotes():
 @pytest.mark.slow
 def test_the_real_text_benchmark_at_toy_size(tiny_folder, tmp_path):
     path, flags = tmp_path / "results.json", ["--workload", "edits", "--requests", 2]
-    with server_process(tiny_folder, "--no-speculation") as server:
+    with gated_server(tiny_folder) as server:
+        server.gate.set()
         flags += ["--peer", f"served={server.url}", "--temperature", 0.7, "--json", path]
         run = CliRunner().invoke(app, list(map(str, ["bench", "-m", tiny_folder, *flags])))
         assert server.metric("spec_decode_num_draft_tokens_total") == 0

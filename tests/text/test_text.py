@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from minipaged.loading.source import Source
 from minipaged.parity import reference_greedy
 from minipaged.text.detokenizer import BROKEN, Detokenizer
-from minipaged.text.tokenizer import load_tokenizer
+from minipaged.text.tokenizer_files import load_tokenizer
 from support.harness import as_prompt, forcing, generate, greedy, harsh_llm
 from support.tiny import VOCAB_SIZE, byte_tokenizer, tiny_model
 
