@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sphinx.cmd.build import build_main
 
-from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.course.lesson_files import SOURCES
 from minipaged.learn.workbook.edition import as_notebook, workbook_cells
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -119,5 +119,6 @@ if __name__ == "__main__":
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
-        is_ours = error.name.startswith(f"{__package__}.")
-        sys.exit(f"error: {error}." + " It is written at the end of its lesson." * is_ours)
+        if error.name.startswith(f"{__package__}."):
+            sys.exit(f"error: {error}. It is written at the end of its lesson.")
+        sys.exit(f"error: {error}.")

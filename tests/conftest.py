@@ -11,11 +11,6 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("support")
 
 
-def pytest_addoption(parser):
-    about = "run the lessons' scripts and workbooks on real weights rather than small random ones"
-    parser.addoption("--real-models", action="store_true", help=about)
-
-
 def pytest_runtest_setup(item):
     from minipaged_kernels.gpu import has_triton
 
@@ -55,12 +50,10 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def lesson_models(request, tmp_path_factory):
-    """For each family, the `--model` of whole lessons. The notebooks' test has real weights."""
+def lesson_models(tmp_path_factory):
+    """For each family, the `--model` of whole lessons."""
     from support.lesson_runs import REAL_MODELS, save_small_version
 
-    if request.config.getoption("--real-models"):
-        return REAL_MODELS
     return {name: save_small_version(name, tmp_path_factory.mktemp(name)) for name in REAL_MODELS}
 
 

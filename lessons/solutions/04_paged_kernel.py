@@ -10,8 +10,3 @@ def merge_halves(
     best = torch.maximum(best_a, best_b)
     weight_a, weight_b = total_a * torch.exp(best_a - best), total_b * torch.exp(best_b - best)
     return (weight_a * out_a + weight_b * out_b) / (weight_a + weight_b)
-
-
-def blocks_in_window(table: list[int], position: int, block_size: int, window: int) -> list[int]:
-    oldest = max(0, position + 1 - window)
-    return table[oldest // block_size : position // block_size + 1]

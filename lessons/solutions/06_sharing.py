@@ -4,10 +4,3 @@
 def blocks_held(prompt: int, answers: list[int], block_size: int) -> int:
     shared, rest = divmod(prompt, block_size)
     return shared + sum((rest + answer + block_size - 1) // block_size for answer in answers)
-
-
-def cached_tokens(prompt: list[int], earlier: list[int], block_size: int) -> int:
-    end = block_size
-    while end < len(prompt) and prompt[:end] == earlier[:end]:
-        end += block_size
-    return end - block_size

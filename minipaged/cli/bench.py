@@ -99,7 +99,8 @@ def bench(
             raise ValueError("Give --url with the server flags, and without peers or engine flags.")
         return _load_server(workloads, model, repeats, seed, json_path, **server)
     model, config = model or DEFAULT_MODEL, EngineConfig(**engine)
-    systems = ["minipaged", *dict.fromkeys([*HF_PEERS * against, *(peer or ())])]
+    peers = (HF_PEERS if against else []) + (peer or [])
+    systems = ["minipaged", *dict.fromkeys(peers)]  # each once, in order
 
     from minipaged.runner.devices import choose_device
 

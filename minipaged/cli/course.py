@@ -9,7 +9,7 @@ import typer
 
 from minipaged.cli.console import printable
 from minipaged.cli.options import Model
-from minipaged.learn.lesson_files import shipped_files, write_new_files
+from minipaged.learn.course.lesson_files import shipped_files, write_new_files
 
 if TYPE_CHECKING:
     from minipaged.learn.workbook.progress import Result
@@ -73,7 +73,7 @@ def check(
 
 
 def _table(results: "dict[str, Result]") -> str:
-    lines = [f"{'Lesson':<8}{'Part or exercise':<26}{'Status':<15}File"]
+    lines = [f"{'Lesson':<8}{'Task or exercise':<26}{'Status':<15}File"]
     for name, (lesson, (status, hint), _, where) in results.items():
         where = where if status in ("passed", "failed") else ""
         lines.append(f"{lesson:<8}{name:<26}{status:<15}{where}".rstrip())

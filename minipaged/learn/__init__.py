@@ -9,21 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minipaged.learn import baselines, diagrams, pictures, simulator
-    from minipaged.learn.course import Course
+    from minipaged.learn.display import show, show_source
     from minipaged.learn.environment import import_triton, model_name, triton_device
-    from minipaged.learn.exercises import check
+    from minipaged.learn.grading.grade import check
     from minipaged.learn.lab.decoder import Decoder, Job, Layer, load
-    from minipaged.learn.lab.display import show, show_source
-    from minipaged.learn.lab.ladder import climb_ladder
-    from minipaged.learn.lab.plug import Attention, BlockAllocator, Kernel, Policy, engine_with
+    from minipaged.learn.lab.plug import BlockAllocator, Kernel, Policy, engine_with
     from minipaged.learn.lab.run import Run, check_parity, run_engine
     from minipaged.learn.lab.serving import local_server
-    from minipaged.learn.released import lesson
-    from minipaged.learn.running_lesson import start
+    from minipaged.learn.ladder import climb_ladder
+    from minipaged.learn.workbook.course import Course
+    from minipaged.learn.workbook.running_lesson import start
     from minipaged_kernels.cpu.ceilings import measure_ceilings
 
 __all__ = [
-    "Attention",
     "BlockAllocator",
     "Course",
     "Decoder",
@@ -39,7 +37,6 @@ __all__ = [
     "diagrams",
     "engine_with",
     "import_triton",
-    "lesson",
     "load",
     "local_server",
     "measure_ceilings",
@@ -54,26 +51,24 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "course": ["Course"],
-    "lab.decoder": ["Decoder", "Job", "Layer", "load"],
-    "lab.display": ["show", "show_source"],
-    "environment": ["import_triton", "model_name", "triton_device"],
-    "exercises": ["check"],
-    "lab.ladder": ["climb_ladder"],
-    "lab.plug": ["Attention", "BlockAllocator", "Kernel", "Policy", "engine_with"],
-    "released": ["lesson"],
-    "running_lesson": ["start"],
-    "lab.run": ["Run", "check_parity", "run_engine"],
-    "lab.serving": ["local_server"],
+    ".display": ["show", "show_source"],
+    ".environment": ["import_triton", "model_name", "triton_device"],
+    ".grading.grade": ["check"],
+    ".lab.decoder": ["Decoder", "Job", "Layer", "load"],
+    ".lab.plug": ["BlockAllocator", "Kernel", "Policy", "engine_with"],
+    ".lab.run": ["Run", "check_parity", "run_engine"],
+    ".lab.serving": ["local_server"],
+    ".ladder": ["climb_ladder"],
+    ".workbook.course": ["Course"],
+    ".workbook.running_lesson": ["start"],
+    "minipaged_kernels.cpu.ceilings": ["measure_ceilings"],
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    if name == "measure_ceilings":
-        return import_module("minipaged_kernels.cpu.ceilings").measure_ceilings
+            return getattr(import_module(module, __name__), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

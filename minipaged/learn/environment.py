@@ -27,8 +27,7 @@ def prepare_console() -> None:
 
 
 def model_name(default: str) -> str:
-    """In a script, `--model` overrides the default. This also readies the console."""
-    prepare_console()
+    """In a script, `--model` overrides the default."""
     if in_notebook():
         return default
     parser = argparse.ArgumentParser()

@@ -1,17 +1,17 @@
-"""The worked edition's whole lessons. `make test-slow` runs those marked `slow`."""
+"""The worked edition's whole lessons."""
 
 import json
 import re
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
 from minipaged import learn
-from minipaged.learn import syllabus
-from minipaged.learn.lesson_files import SOURCES
-from minipaged.learn.specifications import EXERCISES
-from support.lesson_runs import printed, run_notebook, run_script, with_short_simulations
-
-jupytext = pytest.importorskip("jupytext")
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.lesson_files import SOURCES
+from minipaged.learn.grading import checks
+from support.lesson_runs import printed, run_notebook, run_scripts
 
 each_lesson = pytest.mark.parametrize("lesson", SOURCES)
 
@@ -45,12 +45,47 @@ def test_the_notebook_shows_todays_engine_in_short_excerpts(lesson, capsys):
             assert 2 < len(excerpt.strip().splitlines()) <= 27
 
 
+def test_the_source_that_a_lesson_shows_has_its_markers(capsys):
+    """`show_source` forgives what has gone, so that a copied notebook still runs."""
+    targets = []
+
+    def show_source(target, start="", stop=""):
+        learn.show_source(target)
+        where, _, source = capsys.readouterr().out.partition("\n")
+        assert where.startswith("# minipaged"), where
+        assert start in source and stop in source[source.index(start) :], target
+        targets.append(target)
+
+    for lesson in SOURCES:
+        for cell in syllabus.cells(lesson):
+            if "show_source(" in cell.source:
+                exec(cell.source, {"learn": SimpleNamespace(show_source=show_source)})
+    assert len(targets) >= 10
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "minipaged.gone:Name",
+        "minipaged.gone.too:Name",
+        "minipaged.config:Gone",
+        "minipaged.config:EngineConfig.gone",
+    ],
+)
+def test_source_that_has_gone_is_one_line(target, capsys):
+    learn.show_source(target, start="here", stop="there")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert f"no longer has {target}" in line
+
+
 @each_lesson
 def test_a_lesson_has_the_courses_form(lesson):
     cells, text = syllabus.cells(lesson), SOURCES[lesson].read_text("utf-8")
     assert all(f"\n# ## {heading}\n" in text for heading in ("Bug hunt", "In vLLM", "Questions"))
     assert text.count("<summary>Answer<") == 1 + 3 and "**Predict.**" in text
-    assert all(EXERCISES[name].lesson == lesson for name in syllabus.exercises(lesson))
+    assert set(import_module(f"{checks.__name__}.lesson_{lesson}").CHECKS) == set(
+        syllabus.tasks(lesson)
+    )
     assert 2 <= len(syllabus.parts(lesson)) <= 4
     for number, name in enumerate(syllabus.parts(lesson), start=1):
         before = cells[: cells.index(syllabus.parts(lesson)[name].cell)]
@@ -58,28 +93,15 @@ def test_a_lesson_has_the_courses_form(lesson):
         assert 2 <= section.count("<summary>Hint") <= 3
 
 
-@pytest.mark.slow
-@each_lesson
-def test_as_a_script_with_a_llama_on_an_ascii_console(lesson, tmp_path, lesson_models):
-    script, flags = SOURCES[lesson], ("--model", lesson_models["llama"])
-    if lesson == 7:
-        script = tmp_path / script.name
-        script.write_text(with_short_simulations(SOURCES[7].read_text("utf-8")), "utf-8")
-    text = run_script(script, tmp_path, *flags, PYTHONIOENCODING="ascii")
-    assert_ran_well(lesson, text)
-    saved = re.findall(r"\[saved (.*)\]", text)
-    assert saved and all((tmp_path / path).stat().st_size for path in saved)
+@pytest.mark.exhaustive
+def test_a_notebook_copied_alone_runs_as_it_is(tmp_path):
+    """`test_workbook_runs.py` runs the same cells of every lesson."""
+    assert_ran_well(3, run_notebook(SOURCES[3].with_suffix(".ipynb"), tmp_path))
 
 
-@pytest.mark.slow
-@each_lesson
-def test_as_a_notebook_copied_alone(lesson, tmp_path):
-    assert_ran_well(lesson, run_notebook(SOURCES[lesson].with_suffix(".ipynb"), tmp_path))
-
-
-@pytest.mark.slow
-def test_lesson_4_without_triton(tmp_path, lesson_models):
-    flags = "--model", lesson_models["gpt2"]
-    text = run_script(SOURCES[4], tmp_path, *flags, first="sys.modules['triton'] = None; ")
+@pytest.mark.exhaustive
+def test_lesson_4_as_a_script_without_triton(tmp_path, lesson_models):
+    no_triton = "import sys; sys.modules['triton'] = None"
+    (text,) = run_scripts([SOURCES[4]], lesson_models["gpt2"], tmp_path, first=no_triton)
     assert_ran_well(4, text)
     assert text.count("Skipped, as Triton is not available") == 2 and "# 3. Walk" in text

@@ -120,6 +120,15 @@ def test_lesson_2_keeps_its_width_and_needs_its_mask(spied):
     assert late.first_token_delay(1) == len(expected[0]) - 1
 
 
+def test_a_failed_parity_check_raises(capsys):
+    model, jobs, _ = make_case("llama")
+    run = lesson(2).generate(model, jobs, use_mask=False)
+    run.text = str
+    with pytest.raises(AssertionError, match="not Hugging Face's tokens"):
+        learn.check_parity(run)
+    assert "B: DIFFERS at new token" in capsys.readouterr().out
+
+
 def test_lesson_3_scatters_its_tables_and_wastes_less_than_a_block(spied):
     model, jobs, _, _ = spied
     run = lesson(3).generate(model, jobs)
@@ -190,6 +199,28 @@ def test_the_parts_run_together_in_the_engine(case):
     assert set(llm.calls) == set(parts)
     assert (llm.engine.stats().preemptions > 0, llm.engine.stats().used_blocks) == (True, 0)
     assert any("needs a block and none is free" in frame.sentence for frame in trace.frames)
+
+
+class AlwaysBlockZero:
+    num_free = 9
+
+    def __init__(self, num_blocks):
+        self.allocate, self.free = lambda: 0, lambda block: None
+
+
+@pytest.mark.parametrize(
+    ("part", "problem"),
+    [
+        ({"allocator": AlwaysBlockZero}, "not a free block"),
+        ({"policy": lambda running, waiting, *_: []}, "scheduled nothing"),
+        ({"policy": lambda running, waiting, *_: [(waiting.pop(), 1)]}, "exactly one of"),
+        ({"policy": lambda running, waiting, *_: [(waiting[0], 1)]}, "that have blocks"),
+    ],
+)
+def test_a_broken_part_is_told_what_it_did(part, problem):
+    model, jobs, _ = make_case("llama")
+    with pytest.raises(ValueError, match=problem):
+        learn.run_engine(learn.engine_with(model, block_size=2, **part), model, jobs)
 
 
 def test_a_plugged_grow_leaves_forks_to_the_engine():

@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from minipaged.learn import syllabus
-from minipaged.learn.assembly import Assembly
-from minipaged.learn.checking import tiny_model
-from minipaged.learn.checking.parts import as_attempt, check_of, judge_part, with_mistake
-from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.assembly import Assembly
+from minipaged.learn.course.lesson_files import SOURCES
+from minipaged.learn.grading.checks import tiny_model
+from minipaged.learn.grading.grade import as_attempt, check_of, grade, with_mistake
 from support.answers import ANSWERS
 from support.mutation import mutants
 
@@ -19,10 +19,20 @@ IN_THE_INTERPRETER = [
     pytest.mark.triton,
     pytest.mark.skipif(torch.cuda.is_available(), reason="checks run in Triton's interpreter"),
 ]
-each_part = pytest.mark.parametrize(
-    "part",
-    [pytest.param(p, id=n, marks=IN_THE_INTERPRETER * p.needs_triton) for n, p in PARTS.items()],
-)
+SLOW_TO_RUN = {"triton_walk", "packed_matvec"}  # interpreted, or compiled for every answer
+
+
+def for_each_part(marks_if_slow=()):
+    cases = []
+    for name, part in PARTS.items():
+        marks = [*IN_THE_INTERPRETER] if part.needs_triton else []
+        if name in SLOW_TO_RUN:
+            marks += marks_if_slow
+        cases.append(pytest.param(part, id=name, marks=marks))
+    return pytest.mark.parametrize("part", cases)
+
+
+each_part = for_each_part()
 
 # Mutants that are right too, by a piece of their changed line.
 EQUIVALENT = {
@@ -43,35 +53,35 @@ EQUIVALENT = {
 @each_part
 def test_a_right_answer_passes_in_either_style(part):
     for source in (part.cell.source, ANSWERS[part.name][0]):
-        assert judge_part(as_attempt(part, source)) == ("passed", "")
+        assert grade(as_attempt(part, source)) == ("passed", "")
 
 
-@each_part
+@for_each_part(marks_if_slow=[pytest.mark.exhaustive])
 def test_a_plausible_wrong_answer_gets_its_hint(part):
     right, edits = ANSWERS[part.name]
     assert len(edits) >= 3
     for old, new, words in edits:
         assert old in right
-        verdict = judge_part(as_attempt(part, right.replace(old, new)))
+        verdict = grade(as_attempt(part, right.replace(old, new)))
         assert verdict.status == "failed" and words in verdict.hint, (new, verdict.hint)
         assert "The smallest input" in verdict.hint and "minipaged" not in verdict.hint
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_part
 def test_each_known_mistake_is_told_from_the_others(part):
     for mistake in check_of(part).mistakes:
-        assert judge_part(with_mistake(part, mistake)).hint.startswith(mistake.hint)
+        assert grade(with_mistake(part, mistake)).hint.startswith(mistake.hint)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_part
 def test_no_wrong_mutant_survives(part):
     changes, equivalent = mutants(part.cell.source), EQUIVALENT.get(part.name, [])
     survivors = [
         change
         for change, source in changes.items()
-        if judge_part(as_attempt(part, source), diagnose=False).status == "passed"
+        if grade(as_attempt(part, source), diagnose=False).status == "passed"
     ]
     assert len(changes) > len(survivors)
     assert [each for each in survivors if not any(text in each for text in equivalent)] == []
@@ -83,7 +93,7 @@ def test_calling_the_reference_is_not_a_pass(part):
     course = "__import__('importlib').import_module('minipaged.learn').Course()"
     theirs = f"{course}.lesson({part.lesson}, {part.needs_triton}).{part.name}"
     for source in (f"{part.name} = {theirs}", f"{part.name} = lambda *a: {theirs}(*a)"):
-        verdict = judge_part(as_attempt(part, source))
+        verdict = grade(as_attempt(part, source))
         assert verdict.status == "failed" and "Write it yourself" in verdict.hint
 
 
@@ -118,7 +128,7 @@ def test_the_tiny_model_is_a_fair_test_of_the_parts():
 
 def test_a_part_that_fails_only_inside_a_model():
     source = PARTS["grow"].cell.source.replace("return True", "return sequence.name == 'A'")
-    verdict = judge_part(as_attempt(PARTS["grow"], source))
+    verdict = grade(as_attempt(PARTS["grow"], source))
     assert verdict.hint.startswith("It is right alone, but not inside a tiny model. It raised")
 
 
@@ -126,7 +136,7 @@ def test_the_failing_input_is_small_and_what_was_printed_is_shown():
     source = (
         "def slots_of(table, positions, size):\n    print('table', table)\n    return positions"
     )
-    lines = judge_part(as_attempt(PARTS["slots_of"], source)).hint.splitlines()
+    lines = grade(as_attempt(PARTS["slots_of"], source)).hint.splitlines()
     (table,) = (line.split(" = ")[1] for line in lines if "block_table = " in line)
     assert table.count(",") <= 1 and lines[-1] == f"    table {table}"
 

@@ -10,7 +10,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
-from minipaged.learn import diagrams, pictures, style
+from minipaged.learn import diagrams, pictures
+from minipaged.learn.drawing import style
 from minipaged.learn.lab.decoder import Job
 from minipaged.learn.lab.run import Run
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest

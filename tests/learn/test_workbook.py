@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from minipaged import learn
-from minipaged.learn import checker, syllabus
-from minipaged.learn.cells import Cell, split_script
-from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.cells import Cell, split_script
+from minipaged.learn.course.lesson_files import SOURCES
+from minipaged.learn.grading import checker
 from minipaged.learn.workbook.edition import as_notebook, stub, workbook_cells
 from minipaged.learn.workbook.folder import Folder
 from minipaged.learn.workbook.progress import results_of
@@ -87,19 +88,27 @@ def test_an_untouched_workbook_has_nothing_attempted(folder):
 
 
 @either_form
-def test_a_filled_in_workbook_passes(folder, suffix):
-    for name in PARTS:
+def test_a_filled_in_lesson_passes(folder, suffix):
+    path = file_of(folder, 2, suffix)
+    for name in syllabus.parts(2):
         fill(folder, name, suffix=suffix)
+    assert not report(path)["passed"]
+    edit(path, "learn.check(", f"{syllabus.exercise('pad_cells').cell.source}\nlearn.check(")
+    verdicts = report(path)
+    assert verdicts["passed"] and list(verdicts["exercises"]) == [*syllabus.parts(2), "pad_cells"]
+    row = rf"\n2 +left_pad +passed +02_padded_batching\{suffix}\n"
+    assert re.search(row, invoke("check", folder).stdout)
+
+
+@pytest.mark.exhaustive
+@either_form
+@pytest.mark.parametrize("style", ["the reference's", "another"])
+def test_a_filled_in_workbook_passes(folder, suffix, style):
+    for name, part in PARTS.items():
+        fill(folder, name, ANSWERS[name][0] if style == "another" else part.cell.source, suffix)
     assert not report(folder)["passed"]
     fill_exercises(folder, suffix)
     assert report(folder)["passed"]
-    assert re.search(
-        rf"\n3 +grow +passed +03_block_tables\{suffix}\n", invoke("check", folder).stdout
-    )
-    assert list(report(file_of(folder, 2, suffix))["exercises"]) == [
-        *syllabus.parts(2),
-        "pad_cells",
-    ]
 
 
 def test_the_learners_parts_run_in_later_lessons_and_in_the_engine(folder, capsys):
@@ -157,6 +166,9 @@ def test_an_answer_is_found_with_whatever_it_needs(folder, source):
     assert result(folder).verdict == ("passed", "")
 
 
+RESTARTS = pytest.mark.exhaustive  # each crash costs a new checker, so `make test` keeps one
+
+
 def body(*lines):
     return "def slots_of(block_table, positions, block_size):\n    " + "\n    ".join(lines)
 
@@ -171,8 +183,10 @@ def body(*lines):
         (body("return slots_of(block_table, positions, block_size)"), "RecursionError"),
         (body("import sys", "sys.exit(0)"), "called exit()"),
         (body("input()"), "EOFError"),
-        (body("raise KeyboardInterrupt"), "crashed Python, or ended it"),
-        (body("import os", "os._exit(0)"), "crashed Python"),
+        pytest.param(
+            body("raise KeyboardInterrupt"), "crashed Python, or ended it", marks=RESTARTS
+        ),
+        pytest.param(body("import os", "os._exit(0)"), "crashed Python", marks=RESTARTS),
         (body("import ctypes", "ctypes.string_at(8)"), "crashed Python"),
         (body("positions += 1", "return positions"), "should be"),
         (

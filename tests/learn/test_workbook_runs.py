@@ -1,8 +1,8 @@
 """Whole workbooks, from the first lesson to `my_engine`."""
 
 import json
-import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,15 +10,31 @@ import pytest
 
 from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
-from minipaged.learn import load, syllabus
-from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn import load
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.lesson_files import SOURCES
 from minipaged.parity import reference_greedy
 from support.answers import ANSWERS
 from support.harness import generate, harsh_llm
-from support.lesson_runs import GPT2, run_notebook, run_script, with_short_simulations
-from support.workbooks import PARTS, file_of, fill, fill_exercises, new_workbook, report, signed
+from support.lesson_runs import (
+    GPT2,
+    REAL_MODELS,
+    SEPARATOR,
+    run_notebook,
+    run_scripts,
+    shorten_simulations,
+)
+from support.workbooks import (
+    PARTS,
+    file_of,
+    fill,
+    fill_exercises,
+    new_workbook,
+    signatures,
+    signed,
+)
 
-pytestmark = [pytest.mark.slow, pytest.mark.triton]
+pytestmark = pytest.mark.triton
 
 POOL = ["BlockPool", "grow", "slots_of", "PagedCache"]
 KERNEL = ["absorb", "walk_table", "flatten"]
@@ -38,26 +54,41 @@ USED_FROM_EARLIER = {
 }
 COMPILED = {"triton_walk", "packed_matvec"}  # they cannot write a signature
 PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱石の代表作は"]
+CROWDED = [*PROMPTS[::-1], "--max-tokens", 10, "--block-size", 4, "--num-blocks", 10, "--budget", 8]
+RUN_MY_ENGINE = f"""
+import json, runpy, sys
+sys.modules.update(minipaged=None, minipaged_kernels=None)
+for arguments in json.loads(sys.argv[1]):
+    print({SEPARATOR!r}, end="")
+    sys.argv = ["my_engine", *arguments, "--json"]
+    runpy.run_module("my_engine", run_name="__main__")
+    for name in [name for name in sys.modules if name.startswith("my_engine")]:
+        del sys.modules[name]  # so that each run signs anew
+"""
 
 
-def new_quick_workbook(path):
-    folder = new_workbook(path)
-    script = file_of(folder, 7)
-    script.write_text(with_short_simulations(script.read_text("utf-8")), "utf-8")
-    return folder
+def run_lessons(folder, model, **environment):
+    """Lesson 4 goes first, since it sets Triton up before Transformers is imported."""
+    lessons = [4, *(lesson for lesson in SOURCES if lesson != 4)]
+    scripts = [file_of(folder, lesson) for lesson in lessons]
+    texts = run_scripts(scripts, model, folder.parent, **environment)
+    return dict(zip(lessons, texts, strict=True))
 
 
-def run_in_workbook(folder, lesson, models, **environment):
-    model = models["gpt2" if lesson else "llama"]
-    return run_script(file_of(folder, lesson), folder.parent, "--model", model, **environment)
+def start_my_engine(folder, *runs):
+    """Each list of arguments in turn, in one process in which minipaged cannot be imported."""
+    arguments = json.dumps([[str(each) for each in run] for run in runs])
+    command = [sys.executable, "-c", RUN_MY_ENGINE, arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
 
 
-def run_my_engine(folder, *arguments, **environment):
-    """In a process in which minipaged cannot be imported."""
-    script = "import runpy, sys; sys.modules.update(minipaged=None, minipaged_kernels=None)\n"
-    script += "runpy.run_module('my_engine', run_name='__main__')"
-    command, env = [sys.executable, "-c", script, *map(str, arguments)], os.environ | environment
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, encoding="utf-8")
+def run_my_engine(folder, *runs):
+    """Each run's JSON, with the parts that signed as "ran"; and what they all noted."""
+    process = start_my_engine(folder, *runs)
+    assert process.returncode == 0, process.stderr
+    texts = process.stdout.split(SEPARATOR)[1:]
+    results = [json.loads(text.splitlines()[-1]) | {"ran": signatures(text)} for text in texts]
+    return results, process.stderr
 
 
 @pytest.fixture(scope="module")
@@ -66,95 +97,102 @@ def expected():
     return [reference_greedy(model.hf, job.prompt, 10).token_ids for job in model.jobs(PROMPTS, 10)]
 
 
-def assert_is_hugging_face_with_preemption(folder, expected, *flags, **environment):
-    sizes = ["--max-tokens", 10, "--block-size", 4, "--num-blocks", 10, "--budget", 8]
-    run = run_my_engine(folder, *PROMPTS[::-1], *sizes, "--json", *flags, **environment)
-    assert run.returncode == 0, run.stderr
-    result = json.loads(run.stdout)
+def assert_is_hugging_face_with_preemption(result, expected):
     assert result["token_ids"] == expected[::-1] and result["preemptions"] > 0
-    return result, run.stderr
 
 
-def test_the_learners_answers_in_another_style_are_what_runs(tmp_path, expected, lesson_models):
-    folder = new_quick_workbook(tmp_path / "workbook")
+@pytest.fixture
+def filled(tmp_path):
+    folder = new_workbook(tmp_path / "workbook")
+    shorten_simulations(file_of(folder, 7))
     for name in PARTS:
         answer = ANSWERS[name][0]
         fill(folder, name, answer if name in COMPILED else signed(name, answer))
     fill_exercises(folder)
-    for lesson in SOURCES:
-        signatures = tmp_path / f"signatures_{lesson}"
-        text = run_in_workbook(folder, lesson, lesson_models, SIGNATURES=str(signatures))
-        assert not re.search("stands in|not attempted|: failed|reference's", text), text
-        assert all(f"{name}: passed." in text for name in syllabus.parts(lesson))
-        wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - COMPILED
-        assert wanted <= set(signatures.read_text().split())
-        assert (folder / "my_engine").exists() == (lesson >= 5)
-    assert "43 of 43 parts are yours" in text and report(folder)["passed"]
+    return folder
 
-    signatures = tmp_path / "signatures"
-    plain, notes = assert_is_hugging_face_with_preemption(
-        folder, expected, SIGNATURES=str(signatures)
+
+@pytest.mark.slow
+def test_the_learners_answers_in_another_style_are_what_runs(filled, expected, lesson_models):
+    texts = run_lessons(filled, lesson_models["llama"], PYTHONIOENCODING="ascii")
+    for lesson, text in texts.items():
+        assert not re.search("stands in|not attempted|: failed|reference's|Warning", text), text
+        assert "same as Hugging Face" in text and "Triton is not available" not in text
+        assert all(f"{name}: passed." in text for name in syllabus.tasks(lesson))
+        wanted = {*syllabus.parts(lesson), *USED_FROM_EARLIER.get(lesson, [])} - COMPILED
+        assert wanted <= signatures(text)
+        assert ("Wrote my_engine/" in text) == (lesson >= 5)
+        saved = re.findall(r"\[saved (.*)\]", text)
+        assert saved and all((filled.parent / path).stat().st_size for path in saved)
+    assert "43 of 43 parts are yours" in texts[12]
+
+    repeating = ["one, two, one, two, one", "--max-tokens", 10]
+    (plain, caching, swapping, sampled, unguessed, guessed), notes = run_my_engine(
+        filled,
+        CROWDED,
+        [*CROWDED, "--prefix-caching"],
+        [*CROWDED, "--swap-blocks", 16],
+        [PROMPTS[0], "--max-tokens", 10, "--temperature", 2, "--top-k", 9],
+        repeating,
+        [*repeating, "--speculate", 3],
     )
     assert "stands in" not in notes
-    assert {"rms_norm", "rope", "mlp", *POOL, *KERNEL, *SCHEDULER} == {
-        *signatures.read_text().split()
-    }
-    for flags in (["--prefix-caching"], ["--swap-blocks", 16]):
-        result, _ = assert_is_hugging_face_with_preemption(folder, expected, *flags)
-        assert result["tokens_computed"] < plain["tokens_computed"]
+    assert plain["ran"] == {"rms_norm", "rope", "mlp", *POOL, *KERNEL, *SCHEDULER}
+    for result in (plain, caching, swapping):
+        assert_is_hugging_face_with_preemption(result, expected)
+    assert all(each["tokens_computed"] < plain["tokens_computed"] for each in (caching, swapping))
 
-    flags = PROMPTS[0], "--max-tokens", 10, "--temperature", 2, "--top-k", 9, "--json"
-    sampled = json.loads(run_my_engine(folder, *flags, SIGNATURES=str(signatures)).stdout)
     params = SamplingParams(temperature=2, top_k=9, seed=0, max_tokens=10)
     engines = generate(harsh_llm(DEFAULT_MODEL), PROMPTS[0], params).token_ids
     assert sampled["token_ids"] == [engines] != expected[:1]
-    assert {"probabilities", "draw_token"} <= set(signatures.read_text().split())
+    assert {"probabilities", "draw_token"} <= sampled["ran"]
 
-    flags = "one, two, one, two, one", "--max-tokens", 10, "--json"
-    plain, guessed = (
-        json.loads(run_my_engine(folder, *flags, *more, SIGNATURES=str(signatures)).stdout)
-        for more in ([], ["--speculate", 3])
-    )
-    assert guessed["token_ids"] == plain["token_ids"] and guessed["passes"] < plain["passes"]
-    assert set(syllabus.parts(12)) <= set(signatures.read_text().split())
+    assert guessed["token_ids"] == unguessed["token_ids"]
+    assert guessed["passes"] < unguessed["passes"] and set(syllabus.parts(12)) <= guessed["ran"]
 
 
+@pytest.mark.exhaustive
 def test_notebooks_that_were_run_but_never_saved(tmp_path, expected, lesson_models):
     folder, draft = new_workbook(tmp_path / "workbook"), new_workbook(tmp_path / "draft")
     lessons = range(6)  # as far as `my_engine`
     written = [name for lesson in lessons for name in syllabus.parts(lesson)]
     for name in written:
         fill(draft, name, ANSWERS[name][0], ".ipynb")
+
+    def with_small_models(source):
+        source = source.replace(GPT2, lesson_models["gpt2"])
+        return source.replace(DEFAULT_MODEL, lesson_models["llama"])
+
     for lesson in lessons:
-        path = file_of(draft, lesson, ".ipynb")
-        text = run_notebook(
-            path, folder, lambda source: source.replace(GPT2, lesson_models["gpt2"])
-        )
+        text = run_notebook(file_of(draft, lesson, ".ipynb"), folder, with_small_models)
         assert "stands in" not in text and "Warning" not in text, text
     assert f"{len(written)} of {len(written)} parts are yours" in text
-    _, notes = assert_is_hugging_face_with_preemption(folder, expected)
-    assert "stands in" not in notes
-    run = run_my_engine(folder, PROMPTS[0][:3], "--triton", "--max-tokens", 1, "--json")
-    assert (
-        run.stdout
-        == run_my_engine(folder, PROMPTS[0][:3], "--max-tokens", 1, "--json").stdout
-        != ""
-    )
+    short = [PROMPTS[0][:3], "--max-tokens", 1]
+    (crowded, triton, plain), notes = run_my_engine(folder, CROWDED, [*short, "--triton"], short)
+    assert_is_hugging_face_with_preemption(crowded, expected)
+    assert "stands in" not in notes and triton == plain
 
 
-def test_an_untouched_workbook_runs_to_the_end_and_says_what_stood_in(
-    tmp_path, expected, lesson_models
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lesson", SOURCES)
+def test_an_untouched_notebook_runs_alone_on_real_weights_and_says_what_stood_in(
+    lesson, tmp_path, expected
 ):
-    folder = new_quick_workbook(tmp_path / "workbook")
-    for lesson in SOURCES:
-        text = run_in_workbook(folder, lesson, lesson_models)
-        assert "Your" not in text and "same as Hugging Face" in text
-        for name in syllabus.parts(lesson):
-            assert f"{name}: not attempted.\nThe reference stands in for it." in text
-        assert all(f"{name} (not attempted)" in text for name in USED_FROM_EARLIER.get(lesson, []))
-        if lesson == 5:
-            assert "end of its lesson" in run_my_engine(folder, "Hi", "--prefix-caching").stderr
-    _, notes = assert_is_hugging_face_with_preemption(folder, expected)
-    assert f"The reference stands in for: {', '.join(PARTS)}." in notes
-    too_long = run_my_engine(folder, "Hi", "--num-blocks", 1)
-    assert too_long.stderr.endswith("error: A prompt and its answer must fit in 16 tokens.\n")
+    workbook = new_workbook(tmp_path / "elsewhere")
+    shorten_simulations(file_of(workbook, 7, ".ipynb"))
+    path = shutil.copy(file_of(workbook, lesson, ".ipynb"), tmp_path)
+    text = run_notebook(path, tmp_path, lambda source: source.replace(GPT2, REAL_MODELS["gpt2"]))
+    assert "same as Hugging Face" in text and "Your" not in text and "Warning" not in text
+    for name in syllabus.parts(lesson):
+        assert f"{name}: not attempted.\nThe reference stands in for it." in text
+    assert all(f"{name}: not attempted." in text for name in syllabus.exercises(lesson))
+    assert all(f"{name} (not attempted)" in text for name in USED_FROM_EARLIER.get(lesson, []))
+    assert (tmp_path / "my_engine").exists() == (lesson >= 5)
+    if lesson == 5:
+        assert "end of its lesson" in start_my_engine(tmp_path, ["Hi", "--prefix-caching"]).stderr
+    if lesson == max(SOURCES):
+        (result,), notes = run_my_engine(tmp_path, CROWDED)
+        assert_is_hugging_face_with_preemption(result, expected)
+        assert f"The reference stands in for: {', '.join(PARTS)}." in notes
+        too_long = start_my_engine(tmp_path, ["Hi", "--num-blocks", 1])
+        assert too_long.stderr.endswith("error: A prompt and its answer must fit in 16 tokens.\n")

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from bs4 import BeautifulSoup
 
-from minipaged.learn.lesson_files import SOURCES
+from minipaged.learn.course.lesson_files import SOURCES
 from minipaged.learn.workbook.edition import workbook_files
 from support.harness import ROOT, run_python
 from support.servers import wait_until
@@ -116,7 +116,7 @@ def test_the_search_finds_a_term_and_its_lesson(book, page):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("width", [1366, 375])
+@pytest.mark.parametrize("width", [pytest.param(1366, marks=pytest.mark.exhaustive), 375])
 def test_no_page_is_wider_than_the_screen(book, pages, page, width):
     page.set_viewport_size({"width": width, "height": 800})
     page.emulate_media(color_scheme="dark")

@@ -1,13 +1,10 @@
-"""What programs, notebooks and files made with an earlier release rely on.
+"""What programs, workbooks and files made with an earlier release rely on.
 
 The files in `stored/` were written by that release. Never write them with later code.
 """
 
 import json
-import pkgutil
-import runpy
 import shutil
-import sys
 from functools import partialmethod
 
 import pytest
@@ -17,62 +14,63 @@ from typer.testing import CliRunner
 
 from minipaged import learn
 from minipaged.cli import app
-from minipaged.learn.specifications import EXERCISES
+from minipaged.learn.course import syllabus
 from minipaged_kernels.cpu import CpuBackend
 from minipaged_kernels.reference import ReferenceBackend
 from support.harness import ROOT
 from support.released_cases import seeded_samples
+from support.workbooks import report
 
 RELEASED = ROOT / "tests" / "release" / "stored"
-BENCHMARKS = {
-    "chatting": ["--users", "--thinking"],
-    "cpu_kernels": ["--layers", "--repeats"],
-    "gpu": ["--toy", "--peer-seconds", "--json"],
-    "plot": ["picture", "results"],
-    "replicas": ["--repeats", "--requests"],
-    "shapes": ["name", "folder"],
-}
 
 
 def stored(name):
     return json.loads((RELEASED / f"{name}.json").read_bytes())
 
 
-NOTEBOOKS = stored("notebooks")
+LESSONS = stored("lessons")  # what the copies of the lessons in a learner's workbook use
 
 
-@pytest.mark.parametrize("target", NOTEBOOKS["imports"])
-def test_what_the_notebooks_import(target):
-    module, name = target.split(":")
-    first, *rest = name.split(".")
-    namespace = {}
-    exec(f"from {module} import {first}", namespace)
-    assert pkgutil.resolve_name(target) and all(hasattr(namespace[first], each) for each in rest)
+@pytest.mark.parametrize(("module", "names"), LESSONS["imports"].items())
+def test_what_a_stored_lesson_imports(module, names):
+    for name in names:
+        first, *rest = name.split(".")
+        namespace = {}
+        exec(f"from {module} import {first}", namespace)
+        assert all(hasattr(namespace[first], each) for each in rest), name
 
 
-@pytest.mark.parametrize("target", NOTEBOOKS["show_source"])
-def test_the_source_that_the_notebooks_show(target, capsys):
-    learn.show_source(target)
-    where, first_line, *body = capsys.readouterr().out.splitlines()
-    assert where.endswith(".py") and first_line.startswith(("class ", "def ")) and len(body) > 10
+@pytest.mark.parametrize(("target", "start", "stop"), LESSONS["show_source"])
+def test_a_stored_lesson_shows_its_source_or_says_that_it_has_gone(target, start, stop, capsys):
+    learn.show_source(target, start, stop)
+    first, *source = capsys.readouterr().out.splitlines()
+    if source:
+        assert first == f"# {target.split(':')[0].replace('.', '/')}.py" and any(source)
+    else:
+        assert f"no longer has {target}" in first
 
 
-@pytest.mark.parametrize(("number", "names"), NOTEBOOKS["lessons"].items())
-def test_what_the_notebooks_take_from_earlier_lessons(number, names):
-    assert set(names) <= set(vars(learn.lesson(int(number))))
+@pytest.mark.parametrize(("number", "names"), LESSONS["taken_from_lessons"].items())
+def test_what_a_stored_lesson_takes_from_earlier_ones(number, names):
+    assert set(names) <= set(vars(learn.Course().lesson(int(number))))
 
 
-def test_the_exercises_are_still_graded():
-    assert set(NOTEBOOKS["exercises"]) <= set(EXERCISES)
+def test_the_parts_and_exercises_stay_in_their_lessons():
+    for kind, todays in [("parts", syllabus.parts), ("exercises", syllabus.exercises)]:
+        for number, names in LESSONS[kind].items():
+            assert set(names) <= set(todays(int(number)))
 
 
-def test_a_lessons_own_sequence_can_be_flattened():
-    from minipaged.runner import flatten
-    from minipaged.sequence import Chunk
-
-    sequence = learn.lesson(5).Sequence([1, 2, 3, 4, 5, 6], 5, [7, 2])
-    batch = flatten([Chunk(sequence, 5, 6)], 4)
-    assert [column.tolist() for column in batch] == [[6], [5], [9], [0, 1], [6], [[7, 2]]]
+def test_the_answers_in_a_stored_workbook_are_graded():
+    """It has some cells of lesson 2, and an answer that was run but never saved."""
+    verdicts = report(RELEASED / "workbook")["exercises"]
+    attempted = {n: each["status"] for n, each in verdicts.items() if each["lesson"] == 2}
+    assert attempted == {
+        "left_pad": "passed",
+        "positions_of": "passed",
+        "next_column": "not attempted",
+        "pad_cells": "passed",
+    }
 
 
 @pytest.fixture(params=[0, -1e-4, 1e-4])
@@ -119,13 +117,3 @@ def test_stored_batch_results_resume(tmp_path, rounding_error):
 def test_every_command_keeps_its_flags(name, flags):
     parameters = typer.main.get_command(app).commands[name].params
     assert set(flags) <= {flag for each in parameters for flag in each.opts + each.secondary_opts}
-
-
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
-@pytest.mark.parametrize(("name", "arguments"), BENCHMARKS.items())
-def test_the_documented_benchmarks_start(name, arguments, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [name, "--help"])
-    with pytest.raises(SystemExit) as exit:
-        runpy.run_module(f"minipaged.bench.{name}", run_name="__main__")
-    text = capsys.readouterr().out
-    assert exit.value.code == 0 and all(argument in text for argument in arguments)

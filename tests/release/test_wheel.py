@@ -35,8 +35,6 @@ def test_the_wheel_works_with_no_checkout_and_no_compiler(tiny_folder, tmp_path)
         assert run.returncode == 0, run.stderr
         return run.stdout
 
-    script = "import minipaged_kernels as k, minipaged.learn as l; print(k, l.lesson(8).__file__)"
-    assert python("-c", script).count(str(site)) == 2
     python("-m", "minipaged", "lessons", "course")
     copied, written = (
         {path.name for path in folder.glob("*.ipynb")}
@@ -45,8 +43,11 @@ def test_the_wheel_works_with_no_checkout_and_no_compiler(tiny_folder, tmp_path)
     assert copied == written and "12_speculation.ipynb" in copied
     python("-m", "minipaged", "lessons", "workbook", "--workbook")
     fill(tmp_path / "workbook", "grow")
-    script = "from minipaged import learn; print(learn.Course('workbook').credit('grow'))"
-    assert python("-c", script) == "Yours: grow.\n"
+    script = "import minipaged_kernels; from minipaged import learn\n"
+    script += "print(minipaged_kernels, learn.Course().lesson(8).__file__)\n"
+    script += "print(learn.Course('workbook').credit('grow'))"
+    places, credit = python("-c", script).splitlines()
+    assert places.count(str(site)) == 2 and credit == "Yours: grow."
     python("-m", "minipaged", "trace", "Hi", "-m", tiny_folder)
     assert "drawFrame" in (tmp_path / "run.html").read_text("utf-8")
     with http_process([sys.executable, "-m", "minipaged", "serve", tiny_folder], environment) as up:

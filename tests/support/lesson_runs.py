@@ -26,10 +26,17 @@ def save_small_version(family, folder):
     return folder.as_posix()
 
 
-def with_short_simulations(text):
+def shorten_simulations(path):
     """Lesson 7's simulator takes a minute, and runs no model and none of a learner's parts."""
-    assert ", 1000, rate" in text
-    return text.replace(", 1000, rate", ", 100, rate")
+    text = path.read_text("utf-8")
+    for long, short in [
+        (", 1000, rate", ", 100, rate"),
+        ("count=1000", "count=200"),
+        ("(250, 500, 1000)", "(25, 50, 100)"),
+    ]:
+        assert long in text
+        text = text.replace(long, short)
+    path.write_text(text, "utf-8")
 
 
 def printed(notebook):
@@ -37,13 +44,25 @@ def printed(notebook):
     return "".join("".join(output.get("text", "")) for output in outputs)
 
 
-def run_script(path, folder, *arguments, first="", **environment):
-    script = f"import os, runpy, sys; {first}os.chdir({str(folder)!r}); sys.argv[0] = 'lesson'\n"
-    script += f"runpy.run_path({str(path)!r}, run_name='__main__')"
-    run = run_python("-c", script, *arguments, TRITON_INTERPRET="0", **environment)
+SEPARATOR = "=== the next run ===\n"
+RUN_SCRIPTS = f"""
+import os, runpy, sys
+folder, model, *paths = sys.argv[1:]
+os.chdir(folder)
+for path in paths:
+    print({SEPARATOR!r}, end="")
+    sys.argv = ["lesson", "--model", model]
+    runpy.run_path(path, run_name="__main__")
+"""
+
+
+def run_scripts(paths, model, folder, first="", **environment):
+    """What each script printed. They share a process, and so its imports and its checker."""
+    script = first + RUN_SCRIPTS
+    run = run_python("-c", script, folder, model, *paths, TRITON_INTERPRET="0", **environment)
     assert run.returncode == 0, run.stderr[-3000:]
     assert "Warning" not in run.stderr
-    return run.stdout
+    return run.stdout.split(SEPARATOR)[1:]
 
 
 def run_notebook(path, folder, edit=str, **options):

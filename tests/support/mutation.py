@@ -73,7 +73,8 @@ def replacements(node, types):
 
 def with_fields(node, **fields):
     changed = copy.copy(node)
-    vars(changed).update(fields)
+    for name, value in fields.items():
+        setattr(changed, name, value)
     return changed
 
 

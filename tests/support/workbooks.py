@@ -2,14 +2,14 @@
 
 import ast
 import json
+import re
 import textwrap
 
 from typer.testing import CliRunner
 
 from minipaged.cli import app
-from minipaged.learn import syllabus
-from minipaged.learn.lesson_files import SOURCES
-from minipaged.learn.statements import statements_of
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.lesson_files import SOURCES
 from minipaged.learn.workbook.edition import stub
 
 PARTS = syllabus.all_parts()
@@ -46,34 +46,32 @@ def fill(folder, name, source=None, suffix=".py"):
 
 
 def fill_exercises(folder, suffix=".py"):
-    for lesson, source in SOURCES.items():
-        for name in syllabus.exercises(lesson):
-            solutions = (source.parent / "solutions" / source.name).read_text("utf-8")
-            (solution,) = (s.source for s in statements_of([solutions]) if name in s.binds)
-            check = f"learn.check({name})"
-            edit(file_of(folder, lesson, suffix), check, f"{solution}\n{check}")
+    for name, exercise in syllabus.all_exercises().items():
+        check = f"learn.check({name})"
+        edit(file_of(folder, exercise.lesson, suffix), check, f"{exercise.cell.source}\n{check}")
 
 
 def signed(name, source):
-    """An answer, made to note in a file that a process has called it."""
+    """An answer, made to print a line when it is first called."""
     note = f"""
-    import os
-
     {name}_has_signed = []
 
 
     def sign_{name}():
-        if not {name}_has_signed and "SIGNATURES" in os.environ and "worker" not in sys.argv[0]:
+        if not {name}_has_signed:
             {name}_has_signed.append(True)
-            with open(os.environ["SIGNATURES"], "a") as file:
-                print("{name}", file=file)
+            print("[ran {name}]")
     """
     tree = ast.parse(source)
     (part,) = (node for node in tree.body if getattr(node, "name", None) == name)
     for function in part.body if isinstance(part, ast.ClassDef) else [part]:
         if isinstance(function, ast.FunctionDef):
             function.body.insert(0, ast.parse(f"sign_{name}()").body[0])
-    return f"import sys{textwrap.dedent(note)}\n\n{ast.unparse(tree)}"
+    return f"{textwrap.dedent(note).lstrip()}\n\n{ast.unparse(tree)}"
+
+
+def signatures(text):
+    return set(re.findall(r"\[ran (\w+)\]", text))
 
 
 def report(path):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, MONO, ORANGE
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import FREE, OUTLINE, PLAIN
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import FREE, OUTLINE, PLAIN
 
 LEFT, SPAN = 0.15, 8.7  # of a strip, in inches
 HELD = BLUE | {"edgecolor": "white"}
@@ -47,7 +47,7 @@ def slot_mapping(block_table: Sequence[int], block_size: int, position: int) -> 
     top, blocks = low + 0.9, max(block_table) + 1
     pitch = SPAN / (blocks * block_size)
     is_near_left = (slot + 0.5) * pitch < 1.5  # where the arrow would cross the heading
-    sheet.heading(LEFT + 1.7 * is_near_left, top - 0.18, "The pool's slots")
+    sheet.heading(LEFT + 1.7 if is_near_left else LEFT, top - 0.18, "The pool's slots")
     for block in range(blocks):
         x, width = LEFT + block * block_size * pitch, block_size * pitch
         for index in range(block * block_size, (block + 1) * block_size):

@@ -5,8 +5,8 @@ from itertools import accumulate
 from typing import Any
 
 from minipaged.learn.diagrams.looks import MONO
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import FREE, GREY, OUTLINE, TINTED, Look, tint
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import FREE, GREY, OUTLINE, TINTED, Look, tint
 from minipaged.trace.trace import letter
 
 LEFT, SPAN, TALL = 1.6, 7.0, 0.3

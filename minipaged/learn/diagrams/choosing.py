@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, MONO, ORANGE
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, PLAIN, WIDTH
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, PLAIN, WIDTH
 
 
 def drawing(words: Sequence[str], lines: Mapping[str, Iterable[float]], number: float) -> Any:
@@ -19,7 +19,9 @@ def drawing(words: Sequence[str], lines: Mapping[str, Iterable[float]], number: 
         for word, share, end in zip(words, shares, accumulate(shares), strict=True):
             is_drawn = end - share <= number < end
             if share > 0:
-                label = f"{word} {share:.2f}" if share > 0.12 else word * (share > 0.06)
+                label = f"{word} {share:.2f}" if share > 0.12 else word
+                if share <= 0.06:  # too narrow to write in
+                    label = ""
                 look = (ORANGE if is_drawn else BLUE) | {"linewidth": 0.8}
                 sheet.cell(left + length * (end - share), y, length * share, 0.34, label, look)
             if is_drawn:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, CACHED, ORANGE
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.style import BARE, FREE, GREY
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import BARE, FREE, GREY
 
 
 def causal_mask(words: Sequence[str], num_stored: int) -> Any:

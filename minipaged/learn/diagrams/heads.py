@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.style import GREY, INK, Look, colour, tint
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import GREY, INK, Look, colour, tint
 
 FREQUENCIES = {"A fast pair": 1.0, "A slow pair": 0.1}
 POSITIONS, HEAD_SIZE, RADIUS = 4, 8, 0.42

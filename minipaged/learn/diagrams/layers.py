@@ -3,8 +3,8 @@
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, MONO, ORANGE
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import BARE, GREY, PLAIN
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import BARE, GREY, PLAIN
 
 STREAM, BRANCH, TALL = 1.3, 5.1, 0.28  # the x of the residual stream and of the branches
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from minipaged.learn.diagrams.looks import MONO
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.style import FREE, GREY, INK, tint
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import FREE, GREY, INK, tint
 
 UP, MIDDLE, DOWN, PARTIAL, SUM = 2.05, 3.55, 5.1, 6.7, 8.3  # the x of each column
 HIDDEN, INNER, TOKENS, PITCH = 0.7, 1.0, 0.4, 1.3  # the lengths of the axes, and a rank's height

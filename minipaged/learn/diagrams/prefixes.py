@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.style import ALERT, INK, OUTLINE, SHARED, TINTED, tint
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import ALERT, INK, OUTLINE, SHARED, TINTED, tint
 from minipaged.trace.trace import letter
 
 LEFT, SPAN, GAP, TALL, PITCH = 1.45, 7.5, 0.14, 0.36, 0.95

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, DASHED, INK, TINTED, tint
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, DASHED, INK, TINTED, tint
 from minipaged.trace.trace import letter
 
 Y, CELL = 1.05, 0.55

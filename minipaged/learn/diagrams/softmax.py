@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, CACHED, ORANGE
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, BARE, DASHED, GREY, INK, PLAIN
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, BARE, DASHED, GREY, INK, PLAIN
 
 Vector = Sequence[float]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from minipaged.learn.diagrams.looks import BLUE, ORANGE
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, DASHED, FREE, GREY, INK, PLAIN, Look
 from minipaged.learn.pictures.guesses import ACCEPTED, REJECTED
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, DASHED, FREE, GREY, INK, PLAIN, Look
 
 HEIGHT = 0.36
 

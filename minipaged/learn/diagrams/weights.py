@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minipaged.learn import style
 from minipaged.learn.diagrams.looks import BLUE, ORANGE
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, FREE, GREY, INK, PLAIN, Look
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, FREE, GREY, INK, PLAIN, Look
 
 
 def panels(outputs: int, inputs: int, width: int) -> Any:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import itertools
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -31,7 +30,6 @@ class Job:
 class Layer(NamedTuple):
     number: int
     scale: float  # of the scores, usually head_size ** -0.5
-    window: int = sys.maxsize  # how many keys a query may see
 
 
 # (layer, q [tokens, heads, head_size], k and v [tokens, kv_heads, head_size]) -> shaped like q
@@ -70,7 +68,7 @@ class Decoder:
     ) -> Tensor:
         """Run the model with `attend` as each layer's attention. Logits [rows, vocabulary]."""
         batch = Batch(torch.tensor(token_ids), positions, None, None, None, None)
-        hooks: list[Any] = [partial(self._call, attend, n) for n in range(self.shape.layers)]
+        hooks: list[Any] = [partial(_call, attend, n) for n in range(self.shape.layers)]
         return self._model.head(self._model.forward(batch, hooks)[rows])
 
     def with_linear(self, make_linear: MakeLinear) -> "Decoder":
@@ -79,14 +77,13 @@ class Decoder:
         other._model = self._pretrained.load(_OpenLinears(self.shape, make_linear))
         return other
 
-    def _call(
-        self, attend: Attend, number: int, scale: float, window: int | None, *qkv: Tensor
-    ) -> Tensor:
-        return attend(Layer(number, scale, window or self.context), *qkv)
-
     @cached_property
     def _model(self) -> Model:
         return self._pretrained.load(_OpenAttention(self.shape))
+
+
+def _call(attend: Attend, number: int, scale: float, *qkv: Tensor) -> Tensor:
+    return attend(Layer(number, scale), *qkv)
 
 
 class _OpenAttention(ReferenceBackend):
@@ -104,7 +101,7 @@ class _OpenAttention(ReferenceBackend):
     def attention(
         self, queries: Any, cache: Any, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        return cache(scale, window, *queries).flatten(1)
+        return cache(scale, *queries).flatten(1)
 
 
 class _OpenLinears(_OpenAttention):

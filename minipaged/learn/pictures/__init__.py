@@ -6,16 +6,10 @@ from minipaged.learn.pictures.guesses import drafts
 from minipaged.learn.pictures.latency import token_times
 from minipaged.learn.pictures.passes import timelines
 from minipaged.learn.pictures.routing import replicas
-from minipaged.learn.pictures.slots import Slot, fragmentation, memory
+from minipaged.learn.pictures.slots import fragmentation, memory
 from minipaged.learn.pictures.tables import block_tables, still
-from minipaged.learn.style import FREE, PADDING, RESERVED, STORED
 
 __all__ = [
-    "FREE",
-    "PADDING",
-    "RESERVED",
-    "STORED",
-    "Slot",
     "block_reads",
     "block_tables",
     "curves",

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from minipaged.learn import style
-from minipaged.learn.style import ALERT, FREE, GREY, INK, PADDING, RESERVED, STORED, box
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.style import ALERT, FREE, GREY, INK, PADDING, RESERVED, STORED, box
 
 if TYPE_CHECKING:
-    from minipaged.learn.lab.ladder import Ladder
+    from minipaged.learn.ladder import Ladder
 
 LINES = [("o", INK, "-"), ("s", GREY, "-"), ("^", INK, "--"), ("D", GREY, "--"), ("v", INK, ":")]
 MARKS = [("X", ALERT), ("*", "#0072B2"), ("P", "#009E73")]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from minipaged.learn import style
-from minipaged.learn.style import FAINT, PADDING, box, tint
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.style import FAINT, PADDING, box, tint
 from minipaged.text.detokenizer import token_labels
 from minipaged.trace.trace import letter
 

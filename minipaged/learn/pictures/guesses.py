@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from minipaged.learn.pictures.sheet import Sheet
-from minipaged.learn.style import ALERT, INK, Look
+from minipaged.learn.drawing.sheet import Sheet
+from minipaged.learn.drawing.style import ALERT, INK, Look
 from minipaged.speculation.draft import common_length
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
-from minipaged.learn import style
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.style import ALERT, GREY, Look, colour
 from minipaged.learn.pictures.passes import ARRIVES, WAITING
-from minipaged.learn.style import ALERT, GREY, Look, colour
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.style import (
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import (
     ALERT,
     BARE,
     DASHED,

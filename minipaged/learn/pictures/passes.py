@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from minipaged.learn import style
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.style import ALERT, INK, PADDING, Look, box, tint
 from minipaged.learn.pictures.spans import spans
-from minipaged.learn.style import ALERT, INK, PADDING, Look, box, tint
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from minipaged.learn import style
-from minipaged.learn.pictures.sheet import Sheet, counted
-from minipaged.learn.pictures.spans import spans
-from minipaged.learn.style import (
+from minipaged.learn.drawing import style
+from minipaged.learn.drawing.sheet import Sheet, counted
+from minipaged.learn.drawing.style import (
     ALERT,
     FREE,
     GREY,
@@ -18,29 +17,31 @@ from minipaged.learn.style import (
     colour,
     tint,
 )
+from minipaged.learn.pictures.spans import spans
 from minipaged.trace.trace import letter
 
 Slot = tuple[int, bool] | None  # (request, whether it holds a token), or free
 
+SLOTS_IN_A_ROW = 64
 LEFT, SPAN, TALL = 0.15, 8.7, 0.32  # of a strip, in inches
 TOO_LONG: Look = {"facecolor": "white", "edgecolor": ALERT, "hatch": "xxxx"}
 
 
-def memory(panels: dict[str, list[Slot]], per_row: int = 64) -> Any:
+def memory(panels: dict[str, list[Slot]]) -> Any:
     """Each panel is a stretch of KV memory, slot by slot."""
-    rows = -(-max(map(len, panels.values())) // per_row)
-    figure, all_axes = style.figure(0.5 + len(panels) * (0.45 + 8.8 * rows / per_row), len(panels))
+    rows = -(-max(map(len, panels.values())) // SLOTS_IN_A_ROW)
+    figure, all_axes = style.figure(
+        0.5 + len(panels) * (0.45 + 8.8 * rows / SLOTS_IN_A_ROW), len(panels)
+    )
     for axes, (title, slots) in zip(all_axes, panels.items(), strict=True):
         for index, slot in enumerate(slots):
-            y, x = divmod(index, per_row)
+            y, x = divmod(index, SLOTS_IN_A_ROW)
             look: dict[str, Any] = FREE
             if slot:
                 ink = colour(slot[0])
                 look = {"facecolor": ink} if slot[1] else RESERVED | {"edgecolor": ink}
             box(axes, x + 0.06, y + 0.06, 0.88, 0.88, **look)
-            if slot and per_row <= 48 and slot[1]:
-                axes.text(x + 0.5, y + 0.55, letter(slot[0]), ha="center", va="center", size=7)
-        style.canvas(axes, per_row, rows)
+        style.canvas(axes, SLOTS_IN_A_ROW, rows)
         style.title(axes, title)
     style.legend(
         figure, {"holds a token's K/V": {"tint": 1}, "taken, but empty": RESERVED, "free": FREE}

@@ -22,18 +22,11 @@ def block_tables(run: "Run", step: int) -> Any:
         labels[request] = token_labels(run.model.tokenizer, token_ids)
         if table:
             rows.append(Row(request, "running", len(token_ids), stored, 0, table))
-    needed = _extent(details)
-    ever_needed = max(_extent(each.details) for each in run.steps)
-    num_blocks = max(needed, details.get("num_blocks", min(needed + 1, ever_needed)))
+    highest = max((block for row in rows for block in row.table), default=0)
+    num_blocks = max(highest + 1, details.get("num_blocks", 0))
     title = f"Block tables after forward pass {step % len(run.steps) + 1}"
     frame = Frame(title, rows, references={}, cached=[])
     return draw_mapping(title, frame, labels, details["block_size"], range(num_blocks))
-
-
-def _extent(details: dict[str, Any]) -> int:
-    """How many blocks it takes to reach the highest in any table."""
-    tables = details.get("tables", {}).values()
-    return 1 + max((block for _, table in tables for block in table), default=-1)
 
 
 def still(trace: Trace, frame: int | None = None) -> Any:

@@ -7,9 +7,9 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from minipaged.learn import syllabus
-from minipaged.learn.cells import Cell, read_code
-from minipaged.learn.lesson_files import SOURCES, shipped_files
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.cells import Cell, read_code
+from minipaged.learn.course.lesson_files import SOURCES, shipped_files
 from minipaged.learn.workbook import FORMAT
 from minipaged.learn.workbook.folder import is_workbook
 
@@ -87,9 +87,10 @@ def as_script(cells: list[Cell]) -> str:
 
     def write(cell: Cell) -> str:
         if cell.is_code:
-            return f"# %%{f' tags={json.dumps(cell.tags)}' * bool(cell.tags)}\n{cell.source}\n"
+            tags = f" tags={json.dumps(cell.tags)}" if cell.tags else ""
+            return f"# %%{tags}\n{cell.source}\n"
         text = textwrap.indent(_FOLDED.sub(move_to_end, cell.source), "# ", lambda _: True)
         return "# %% [markdown]\n" + re.sub(r"^# $", "#", text, flags=re.MULTILINE) + "\n"
 
-    body = [*map(write, cells)]
+    body = [write(cell) for cell in cells]  # first, since it gathers the notes
     return "\n".join([*body, write(Cell("\n\n".join(notes), is_code=False))])

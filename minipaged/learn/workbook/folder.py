@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from minipaged.learn import syllabus
-from minipaged.learn.attempts import Attempt, attempt_at_exercise, attempt_at_part
-from minipaged.learn.cells import read_code
-from minipaged.learn.statements import Statement, statements_of
-from minipaged.learn.syllabus import Part
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.attempts import Attempt, attempt_at_exercise, attempt_at_part
+from minipaged.learn.course.cells import read_code
+from minipaged.learn.course.statements import Statement, statements_of
+from minipaged.learn.course.syllabus import Task
 from minipaged.learn.workbook import FORMAT, require_known_format
 
 _FORMAT_OF_A_LESSON = re.compile(r"^course = learn\.start\(.*workbook *= *(\d+)", re.MULTILINE)
@@ -35,6 +35,7 @@ class LessonFile:
         for version in _FORMAT_OF_A_LESSON.findall("\n".join(self.code)):
             require_known_format(int(version), path)
         self.statements: list[Statement] = statements_of(self.code)
+        self.names = {name for each in self.statements for name in each.binds}
 
     def attempt(self, name: str) -> Attempt | None:
         if part := syllabus.all_parts().get(name):
@@ -66,7 +67,8 @@ class Folder:
         found: dict[str, list[Found]] = {name: [] for name in names}
         for path in paths:
             try:
-                attempts = [*map(LessonFile(path).attempt, names)]
+                file = LessonFile(path)
+                attempts = [file.attempt(name) for name in names]
             except ValueError as error:  # it may have held any of them
                 attempts = [Attempt(name, "", problem=str(error)) for name in names]
             for attempt in filter(None, attempts):
@@ -76,14 +78,14 @@ class Folder:
     # A notebook's cell can be run minutes before Jupyter saves it. So a copy of each attempt that
     # was run stands for the notebook's, until a different one is saved there.
 
-    def keep_unsaved(self, part: Part, attempt: Attempt) -> None:
+    def keep_unsaved(self, part: Task, attempt: Attempt) -> None:
         path = self._unsaved_path(part)
         self._unsaved(part)  # raises rather than replace what a later release wrote
         header = json.dumps({"format": FORMAT, "saved": self._digest_of_saved(part)})
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, f"# {header}\n{attempt.source}\n")
 
-    def _unsaved(self, part: Part) -> Found | None:
+    def _unsaved(self, part: Task) -> Found | None:
         path = self._unsaved_path(part)
         try:
             first_line, source = path.read_text(encoding="utf-8").split("\n", 1)
@@ -96,13 +98,13 @@ class Folder:
         is_current = header.get("saved") == self._digest_of_saved(part)
         return Found(attempt, f".unsaved/{path.name}") if attempt and is_current else None
 
-    def _digest_of_saved(self, part: Part) -> str:
+    def _digest_of_saved(self, part: Task) -> str:
         notebooks = [path for path in self.files(part.lesson) if path.suffix.lower() == ".ipynb"]
         saved = self._saved_attempts(notebooks, [part.name])[part.name]
         sources = sorted(each.attempt.source for each in saved)
         return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
 
-    def _unsaved_path(self, part: Part) -> Path:
+    def _unsaved_path(self, part: Task) -> Path:
         return self.path / ".unsaved" / f"{part.name}.py"
 
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from minipaged.learn import syllabus
-from minipaged.learn.cells import Cell
-from minipaged.learn.lesson_files import LESSONS, SOURCES
-from minipaged.learn.statements import Statement, statements_of
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.cells import Cell
+from minipaged.learn.course.lesson_files import LESSONS, SOURCES
+from minipaged.learn.course.statements import Statement, statements_of
 from minipaged.learn.workbook import FORMAT, require_known_format
 from minipaged.learn.workbook.folder import write_atomically
 from minipaged.learn.workbook.progress import Result
@@ -58,7 +58,7 @@ def package_files(last_lesson: int, results: Mapping[str, Result]) -> dict[str, 
 
 
 def _module_name(lesson: int, triton: bool) -> str:
-    return SOURCES[lesson].stem[3:] + "_triton" * triton
+    return SOURCES[lesson].stem[3:] + ("_triton" if triton else "")
 
 
 def _module(lesson: int, cells: list[Cell], results: Mapping[str, Result]) -> str:

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from minipaged.learn import syllabus
-from minipaged.learn.attempts import Attempt
-from minipaged.learn.checker import CHECKER
-from minipaged.learn.lesson_files import SOURCES
-from minipaged.learn.specifications import EXERCISES
-from minipaged.learn.verdict import Verdict
+from minipaged.learn.course import syllabus
+from minipaged.learn.course.attempts import Attempt
+from minipaged.learn.course.lesson_files import SOURCES
+from minipaged.learn.grading.checker import CHECKER
+from minipaged.learn.grading.verdict import Verdict
 from minipaged.learn.workbook.folder import Folder, LessonFile, is_workbook
 
 _BEST_FIRST = ["passed", "failed", "not attempted", "skipped"]
+_START_LINE = re.compile(r"^course = learn\.start\((?:lesson *= *)?(\d+)", re.MULTILINE)
+_PART_CHECK = re.compile(r"course\.check\(.(\w+)")
+_EXERCISE_CHECK = re.compile(r"^learn\.check\((\w+)\)", re.MULTILINE)
 
 
 class Result(NamedTuple):
@@ -45,17 +47,18 @@ def grade_folder(path: Path) -> dict[str, Result]:
                 files.append(LessonFile(file))
             except ValueError as error:  # `results_of` reports it, under its lesson's names
                 damaged.append(error)
-    names = {name for file in files for name in _names_in(file)}
     if any(is_workbook(file.code) for file in files):
-        names.update(name for lesson in SOURCES for name in _workbook_names(lesson))
+        names = set(syllabus.all_tasks())
     elif damaged:  # nothing says which edition it was, and so what it should have answered
         raise damaged[0]
+    else:
+        names = {name for file in files for name in _names_in(file)}
     if not names:
         raise ValueError(f"{path} has no lessons. Make some: minipaged lessons DIR --workbook")
     results: dict[str, Result] = {}
     for lesson in SOURCES:
-        wanted = [name for name, its in _lessons_by_name().items() if its == lesson]
-        results |= results_of(folder, lesson, [name for name in wanted if name in names])
+        wanted = [name for name in syllabus.tasks(lesson) if name in names]
+        results |= results_of(folder, lesson, wanted)
     return results
 
 
@@ -63,36 +66,27 @@ def grade_file(path: Path) -> dict[str, Result]:
     file, results = LessonFile(path), {}
     if not (names := _names_in(file)):
         raise ValueError(f"{path} defines none of the course's exercises.")
-    for name, lesson in _lessons_by_name().items():
+    for name, task in syllabus.all_tasks().items():
         if name in names:
             attempt = file.attempt(name)
-            verdict = CHECKER.verdict(name, attempt)
-            if attempt is None and name in EXERCISES:
+            if task.is_exercise and name not in file.names:
                 verdict = Verdict("not attempted", "Its function is missing.")
-            results[name] = Result(lesson, verdict, attempt, path.name)
+            else:
+                verdict = CHECKER.verdict(name, attempt)
+            results[name] = Result(task.lesson, verdict, attempt, path.name)
     return results
 
 
 def _names_in(file: LessonFile) -> set[str]:
     """What the file should answer, whether or not it still has the stub."""
-    names = {name for each in file.statements for name in each.binds if name in EXERCISES}
     code = "\n".join(file.code)
-    started = re.findall(r"^course = learn\.start\((?:lesson *= *)?(\d+)", code, re.MULTILINE)
-    lessons = {int(number) for number in started} & SOURCES.keys()
+    names = file.names & syllabus.all_exercises().keys()
+    lessons = {int(number) for number in _START_LINE.findall(code)} & SOURCES.keys()
     if is_workbook(file.code):
-        checked = re.findall(r"course\.check\(.(\w+)", code)
-        lessons |= {part.lesson for part in map(syllabus.all_parts().get, checked) if part}
-        return names.union(*map(_workbook_names, lessons))
+        checked = _PART_CHECK.findall(code)
+        lessons |= {part.lesson for name, part in syllabus.all_parts().items() if name in checked}
+        return names.union(*map(syllabus.tasks, lessons))
     if lessons:
         return names.union(*map(syllabus.exercises, lessons))
-    lessons = {EXERCISES[name].lesson for name in names}  # the first release had two in each
-    return {name for name, exercise in EXERCISES.items() if exercise.lesson in lessons}
-
-
-def _workbook_names(lesson: int) -> list[str]:
-    return [*syllabus.parts(lesson), *syllabus.exercises(lesson)]
-
-
-def _lessons_by_name() -> dict[str, int]:
-    parts = {name: part.lesson for name, part in syllabus.all_parts().items()}
-    return parts | {name: exercise.lesson for name, exercise in EXERCISES.items()}
+    # It is no lesson, so only its own calls say what to grade. An unknown name raises.
+    return names | {syllabus.exercise(name).name for name in _EXERCISE_CHECK.findall(code)}

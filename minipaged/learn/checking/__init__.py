@@ -1,1 +1,0 @@
-"""Judging a learner's code: a check for each part, and the process that runs it."""

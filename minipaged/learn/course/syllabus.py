@@ -1,0 +1,108 @@
+"""What each lesson builds, read from the tags on its cells.
+
+part      one function or class that the workbook leaves to the learner
+engine    the code around the parts; with them, it goes into `my_engine`, so it needs only torch
+build     other code that later lessons, the ladder or the tests use
+triton    beside one of those: it is skipped where Triton is not wanted
+exercise  a short problem that no later code depends on; it is solved in `solutions/`
+"""
+
+import functools
+from dataclasses import dataclass
+
+from minipaged.learn.course.cells import Cell, split_script
+from minipaged.learn.course.lesson_files import LESSONS, SOURCES, lesson_path
+from minipaged.learn.course.statements import Statement, statements_of
+
+TRITON_IMPORTS = {"triton": "import triton", "tl": "import triton.language as tl"}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A part or an exercise: something that the learner writes."""
+
+    name: str
+    lesson: int
+    cell: Cell  # the reference solution
+    may_use: frozenset[str] = frozenset()  # the engine's names that the lesson has at this point
+
+    @property
+    def is_exercise(self) -> bool:
+        return "exercise" in self.cell.tags
+
+    @property
+    def needs_triton(self) -> bool:
+        return "triton" in self.cell.tags
+
+
+@functools.cache
+def cells(lesson: int) -> list[Cell]:
+    return split_script(lesson_path(lesson).read_text(encoding="utf-8"))
+
+
+def tagged(lesson: int, *tags: str) -> list[Cell]:
+    return [cell for cell in cells(lesson) if set(tags) & set(cell.tags)]
+
+
+@functools.cache
+def statements(cell: Cell) -> list[Statement]:
+    return statements_of([cell.source])
+
+
+def defined_in(cell: Cell) -> list[str]:
+    return [name for each in statements(cell) if not each.is_import for name in sorted(each.binds)]
+
+
+@functools.cache
+def engine_names() -> dict[str, tuple[int, Cell]]:
+    """Each name that the learner's engine defines, and where. No two lessons define the same."""
+    pairs = [(lesson, cell) for lesson in SOURCES for cell in tagged(lesson, "engine", "part")]
+    return {name: (lesson, cell) for lesson, cell in pairs for name in defined_in(cell)}
+
+
+@functools.cache
+def parts(lesson: int) -> dict[str, Task]:
+    found: dict[str, Task] = {}
+    bound: set[str] = set()
+    for cell in tagged(lesson, "build", "engine", "part"):
+        if "part" in cell.tags:
+            (name,) = defined_in(cell)
+            may_use = bound & {*engine_names(), *TRITON_IMPORTS}
+            found[name] = Task(name, lesson, cell, frozenset(may_use))
+        bound.update(name for each in statements(cell) for name in each.binds)
+    return found
+
+
+@functools.cache
+def exercises(lesson: int) -> dict[str, Task]:
+    found = {}
+    for cell in tagged(lesson, "exercise"):
+        (name,) = defined_in(cell)
+        solutions = (LESSONS / "solutions" / lesson_path(lesson).name).read_text(encoding="utf-8")
+        (solution,) = (each for each in statements_of([solutions]) if name in each.binds)
+        found[name] = Task(name, lesson, Cell(solution.source, tags=cell.tags))
+    return found
+
+
+def tasks(lesson: int) -> dict[str, Task]:
+    return parts(lesson) | exercises(lesson)
+
+
+def all_parts() -> dict[str, Task]:
+    return {name: part for lesson in SOURCES for name, part in parts(lesson).items()}
+
+
+def all_exercises() -> dict[str, Task]:
+    return {name: each for lesson in SOURCES for name, each in exercises(lesson).items()}
+
+
+def all_tasks() -> dict[str, Task]:
+    return {name: task for lesson in SOURCES for name, task in tasks(lesson).items()}
+
+
+def exercise(name: str) -> Task:
+    if name not in all_exercises():
+        raise ValueError(
+            f"The course has no exercise called {name!r}. It has: {', '.join(all_exercises())}."
+        )
+    return all_exercises()[name]

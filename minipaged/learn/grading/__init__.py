@@ -1,0 +1,1 @@
+"""Judging a learner's code, and the process that runs it."""
