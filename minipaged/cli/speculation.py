@@ -45,14 +45,14 @@ def read_flags(given: dict[str, Any]) -> dict[str, Any]:
     return options | {"speculative_config": fields}
 
 
-def with_default_speculation(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+def with_default_speculation(model: "Pretrained", options: dict[str, Any]) -> dict[str, Any]:
     """N-gram lookup, wherever logits do not depend on the batch, so that no token can change."""
     from minipaged.runner.devices import uses_cpu_kernels
 
     config = EngineConfig(**options)
     if "speculative_config" in options or config.tensor_parallel_size > 1:
         return options
-    if uses_cpu_kernels(config, _device(config)) and open_description(model, options).definition:
+    if uses_cpu_kernels(config, _device(config)) and model.definition:
         return options | {"speculative_config": NGRAM}
     return options
 

@@ -9,7 +9,6 @@ from huggingface_hub import (
     constants,
     errors,
     hf_hub_download,
-    list_repo_tree,
     model_info,
     try_to_load_from_cache,
 )
@@ -104,13 +103,15 @@ class Source:
     def _pin_commit(self) -> None:
         # Unlike the client's other calls, this one has a timeout and does not retry.
         timeout = constants.HF_HUB_ETAG_TIMEOUT
-        commit = model_info(self.name, revision=self.revision, timeout=timeout, expand=["sha"]).sha
-        self._on_hub = {entry.path for entry in list_repo_tree(self.name, revision=commit)}
+        info = model_info(self.name, revision=self.revision, timeout=timeout)
+        self._on_hub = {file.rfilename for file in info.siblings or []}
         if configs := [name for name in CONFIGS if name in self._on_hub]:
             # Downloading by the user's revision records its commit, for later use offline.
             path = hf_hub_download(self.name, configs[0], revision=self.revision)
-            commit = Path(path).parent.name
-        self.revision = commit
+            # If the hub refuses, as for a gated model, the client gives an older, cached commit.
+            self.is_offline = Path(path).parent.name != info.sha
+        if not self.is_offline:
+            self.revision = info.sha
 
     def _diagnose(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):

@@ -13,7 +13,7 @@ from minipaged.engine.interrupts import defer_interrupts
 from minipaged.memory.manager import Move
 from minipaged.parallel.group import Group, RankLostError
 from minipaged.runner import Runner, flatten
-from minipaged.runner.devices import on_device
+from minipaged.runner.graphs import on_device
 from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
 from minipaged_kernels import Array, Backend, Batch, KVCache

@@ -72,11 +72,6 @@ def _gpu_works() -> bool:
     return True
 
 
-def on_device(device: torch.device) -> torch.cuda.device:
-    """Triton and graphs launch on the current GPU, wherever their tensors are."""
-    return torch.cuda.device(-1 if device.index is None else device.index)
-
-
 def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) -> torch.dtype:
     if config.dtype != "auto":
         dtype = getattr(torch, config.dtype)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from minipaged.models.base import Model
-from minipaged.runner.devices import on_device
 from minipaged.runner.runner import Runner, flatten
 from minipaged.sequence import Chunk, Sequence, blocks_for
 from minipaged_kernels import Array, Batch, Graphs
@@ -83,6 +82,11 @@ class GraphRunner(Runner):
         self.replays.clear()
         super().close()
         torch.cuda.empty_cache()
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Triton and graphs launch on the current GPU, wherever their tensors are."""
+    return torch.cuda.device(-1 if device.index is None else device.index)
 
 
 def spare_rows(count: int, table_width: int) -> Batch:

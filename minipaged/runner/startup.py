@@ -12,8 +12,8 @@ from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.models.base import Model, ModelShape
-from minipaged.runner.devices import choose_backend, choose_dtype, fall_back, on_device
-from minipaged.runner.graphs import GraphRunner
+from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
+from minipaged.runner.graphs import GraphRunner, on_device
 from minipaged.runner.runner import Runner
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes, choose_num_blocks, cpu_budget, gpu_budget
 from minipaged.sequence import Chunk, Sequence

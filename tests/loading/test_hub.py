@@ -25,14 +25,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server
         match urlsplit(self.path).path.replace(f"/{NAME}", "/NAME").split("/")[1:]:
             case ["api", "models", "NAME"]:
-                self.answer(json.dumps({"id": NAME, "sha": hub.branches["main"]}).encode())
+                self.describe(hub.branches["main"])
             case ["api", "models", "NAME", "revision", branch] if branch in hub.branches:
-                self.answer(json.dumps({"id": NAME, "sha": hub.branches[branch]}).encode())
+                self.describe(hub.branches[branch])
             case ["api", "models", "NAME", "revision", _]:
                 self.refuse(404, "RevisionNotFound")
-            case ["api", "models", "NAME", "tree", commit]:
-                entry = {"type": "file", "size": 1, "oid": "0"}
-                self.answer(json.dumps([entry | {"path": p} for p in hub.files[commit]]).encode())
             case ["NAME", "resolve", _, _] if hub.is_gated:
                 self.refuse(401, "GatedRepo")
             case ["NAME", "resolve", revision, filename]:
@@ -43,6 +40,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 self.refuse(401, "RepoNotFound")
 
     do_HEAD = do_GET
+
+    def describe(self, commit):
+        files = [{"rfilename": name} for name in self.server.files[commit]]
+        self.answer(json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
 
     def refuse(self, status, code):
         self.answer(b"", {"X-Error-Code": code}, status)
@@ -133,7 +134,9 @@ def test_a_gated_model_is_refused_unless_it_was_downloaded(hub):
     hub.is_gated = False
     path = Source(NAME, None, False).file("model.safetensors")
     hub.is_gated, hub.branches["main"] = True, SECOND
-    assert Source(NAME, None, False).file("model.safetensors") == path
+    hub.files[SECOND] |= {"chat_template.json": b""}
+    source = Source(NAME, None, False)
+    assert source.file("model.safetensors") == path and source.file("chat_template.json") is None
 
 
 def test_an_unknown_name_or_revision(hub, tmp_path):
@@ -170,8 +173,10 @@ def test_what_we_downloaded_ourselves_is_found_offline(use_endpoint, dead_endpoi
 
 
 @pytest.mark.hub
-def test_a_cached_model_loads_with_no_network(dead_endpoint):
-    name = "distilbert/distilgpt2"
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param(DEFAULT_MODEL, marks=pytest.mark.exhaustive)]
+)
+def test_a_cached_model_loads_with_no_network(dead_endpoint, name):
     expected = generate(harsh_llm(name), "Paging is", greedy(4)).text
     command = ["-m", "minipaged", "generate", "Paging is", "--max-tokens", "4", "--device", "cpu"]
     run = run_python(*command, "--model", name, HF_ENDPOINT=dead_endpoint)

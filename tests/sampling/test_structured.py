@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from minipaged import SamplingParams, StructuredOutputsParams
 from minipaged.config import DEFAULT_MODEL
+from minipaged.parity import load_reference
 from minipaged.sampling import constraint as masks
 from minipaged.sampling import grammar
 from support.harness import as_prompt, drain, generate, greedy, harsh_llm, run_python
@@ -131,21 +132,13 @@ def test_a_greedy_answer_is_hugging_faces_under_the_same_mask(name):
         assert generate(llm, prompt, greedy(3)).token_ids != expected[:3]
 
 
-@pytest.fixture(scope="module")
-def wordy():
-    """A tiny model with a real tokenizer, whose tokens have many characters."""
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    model = tiny_model("llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
-    llm = harsh_llm(model, tokenizer=tokenizer)
-    return SimpleNamespace(tokenizer=tokenizer, model=model, llm=llm)
-
-
 @pytest.mark.hub
-def test_the_same_with_tokens_of_many_characters(wordy):
-    prompt = wordy.tokenizer.encode("A girl of nine, as JSON: ")
-    allowed_after = llguidance_alone(wordy.tokenizer, len(wordy.tokenizer), PERSON_LARK)
-    ours = generate(wordy.llm, prompt, greedy(120, structured_outputs={"json": PERSON}))
-    assert ours.token_ids == hugging_face_under_a_mask(wordy.model, prompt, allowed_after)
+def test_the_same_with_a_real_model_and_tokens_of_many_characters():
+    tokenizer, model = AutoTokenizer.from_pretrained(DEFAULT_MODEL), load_reference(DEFAULT_MODEL)
+    llm, prompt = harsh_llm(DEFAULT_MODEL), tokenizer.encode("A girl of nine, as JSON: ")
+    allowed_after = llguidance_alone(tokenizer, len(tokenizer), PERSON_LARK)
+    ours = generate(llm, prompt, greedy(120, structured_outputs={"json": PERSON}))
+    assert ours.token_ids == hugging_face_under_a_mask(model, prompt, allowed_after)
     assert_all_are_people([ours])
     assert len(ours.token_ids) < len(ours.text)
 
@@ -291,11 +284,10 @@ def test_bad_words(llm):
 
 
 @pytest.mark.hub
-def test_a_bad_word_is_banned_after_a_space_too(wordy):
-    (paris,) = wordy.tokenizer.encode(" Paris")
-    options = {"logit_bias": {paris: 100}}
-    assert generate(wordy.llm, "In", greedy(1, **options)).text == " Paris"
-    assert "Paris" not in generate(wordy.llm, "In", greedy(4, bad_words=["Paris"], **options)).text
+def test_a_bad_word_is_banned_after_a_space_too():
+    llm, prompt = harsh_llm(DEFAULT_MODEL), "The capital of France is"
+    assert "Paris" in generate(llm, prompt, greedy(4)).text
+    assert "Paris" not in generate(llm, prompt, greedy(4, bad_words=["Paris"])).text
 
 
 def nested(depth):

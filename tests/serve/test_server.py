@@ -350,7 +350,8 @@ def test_the_examples_in_the_docs_run(capsys):
     ]
     example = "".join(re.findall(r"```python\n(.*?)```", "".join(pages), re.S))
     example = example.replace("-1.7B-", "-135M-")
-    with gated_server(DEFAULT_MODEL, name=DEFAULT_MODEL) as server:
+    as_served = {"name": DEFAULT_MODEL, "speculative_config": {"method": "ngram"}}
+    with gated_server(DEFAULT_MODEL, **as_served) as server:
         server.gate.set()
         exec(example.replace("http://127.0.0.1:8000", server.url), {"__name__": "example"})
     printed = capsys.readouterr().out

@@ -10,7 +10,7 @@ from minipaged import LLM
 from minipaged.bench import real_text, speculation_cost
 from minipaged.cli import app
 from minipaged.cli import generate as generate_command
-from minipaged.cli.speculation import NGRAM, read_flags, with_default_speculation
+from minipaged.cli.speculation import NGRAM, open_description, read_flags, with_default_speculation
 from minipaged.config import EngineConfig
 from minipaged.trace import record
 from support.harness import generate, greedy, harsh_llm
@@ -71,9 +71,9 @@ def test_three_flags_make_one_config():
 
 def test_it_is_a_default_only_where_logits_do_not_depend_on_the_batch(tiny_folder, tmp_path):
     def default(folder=tiny_folder, **options):
-        return with_default_speculation(folder, {"device": "cpu"} | options).get(
-            "speculative_config"
-        )
+        options["device"] = "cpu"
+        description = open_description(folder, options)
+        return with_default_speculation(description, options).get("speculative_config")
 
     tiny_model("olmo2").save_pretrained(tmp_path)
     assert default() == default(quantization="int8") == NGRAM

@@ -3,7 +3,7 @@
 from minipaged.learn import Decoder, Job
 from minipaged.loading.source import Source
 from minipaged.parity import load_reference, reference_greedy
-from minipaged.text.tokenizer import load_tokenizer
+from minipaged.text.tokenizer_files import load_tokenizer
 from support.harness import references_for
 from support.tiny import random_ids, tiny_model
 

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.models.base import Model, ModelShape
 from minipaged.models.rope import context_limit
-from minipaged.text.tokenizer import encode, load_tokenizer
+from minipaged.text.tokenizer import encode
+from minipaged.text.tokenizer_files import load_tokenizer
 from minipaged_kernels import Batch, Linear
 from minipaged_kernels.reference import ReferenceBackend, rotate
 
@@ -74,12 +76,12 @@ class Decoder:
     def with_linear(self, make_linear: MakeLinear) -> "Decoder":
         """A copy whose `forward` multiplies by every matrix with what `make_linear` makes of it."""
         other = copy.copy(self)
-        other._model = self._pretrained.load(_OpenLinears(self.shape, make_linear))
+        other._model = load_model(self._pretrained, _OpenLinears(self.shape, make_linear))
         return other
 
     @cached_property
     def _model(self) -> Model:
-        return self._pretrained.load(_OpenAttention(self.shape))
+        return load_model(self._pretrained, _OpenAttention(self.shape))
 
 
 def _call(attend: Attend, number: int, scale: float, *qkv: Tensor) -> Tensor:

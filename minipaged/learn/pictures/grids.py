@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from minipaged.learn.drawing import style
 from minipaged.learn.drawing.style import FAINT, PADDING, box, tint
-from minipaged.text.detokenizer import token_labels
+from minipaged.text.token_texts import token_labels
 from minipaged.trace.trace import letter
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from minipaged.learn.pictures.mapping import draw_mapping
-from minipaged.text.detokenizer import token_labels
+from minipaged.text.token_texts import token_labels
 from minipaged.trace.trace import Frame, Row, Trace
 
 if TYPE_CHECKING:
