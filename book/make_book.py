@@ -24,7 +24,9 @@ Pages = dict[str, str]  # each file's path and text
 
 def gather_pages() -> Pages:
     pages = {"index.md": read("README.md")}
-    manual = re.findall(r"^\| \[.*?\]\(((?:docs|kernels)/.*?)\)", pages["index.md"], re.MULTILINE)
+    manual = re.findall(
+        r"^\| \[.*?\]\(((?:docs/|kernels/|CHANGELOG).*?)\)", pages["index.md"], re.MULTILINE
+    )
     pages |= {path: read(path) for path in manual}
     pages["lessons/README.md"], terms = read("lessons/README.md").split("## Glossary\n")
     pages["glossary.md"] = glossary(terms)
