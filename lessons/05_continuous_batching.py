@@ -491,13 +491,13 @@ print(
 learn.show(trace, "5_trace")
 
 # %% [markdown]
-# The engine's own scheduler has the same three rules, under the same names. It adds a limit on the
-# number of sequences in a pass: it has so many *seats*, and `seated` lists those who have one. (The
-# lines about beams belong to lesson 6.)
+# The engine's own scheduler has the same three rules, under the same names. `self.blocks` is our
+# `memory`, and a list of `Chunk`s is our plan. It also limits the number of sequences in a pass: it
+# has so many *seats*, and `seated` lists those who have one.
 #
-# This is all that one call to `generate` needs. A server has many calls at once, and one of them
-# may bring a thousand prompts. So when a second call arrives, the engine changes to a subclass that
-# takes sequences from different calls in turn, and gives each call a share of the budget.
+# It skips `admit` after a preemption. Ours admits nobody then either, because the victim is at the
+# front of the queue and does not fit. Pass over the second `if`: it is for beam search, which
+# lesson 6 introduces.
 
 # %%
 scheduler = "minipaged.engine.scheduler:Scheduler"
@@ -505,6 +505,10 @@ learn.show_source(f"{scheduler}.schedule")
 learn.show_source(f"{scheduler}.grow_or_preempt")
 
 # %% [markdown]
+# That is all that one user's list of prompts needs. But a server has many users, and one of them
+# may bring a thousand prompts. So once two are there together, the engine changes to a subclass,
+# `FairScheduler`, which takes their sequences in turn and gives each user a share of the budget.
+#
 # ## The ladder
 #
 # Here is every stage so far, on the same ten requests, some of which arrive late. The last rung is

@@ -73,7 +73,7 @@ def check(
 
 
 def _table(results: "dict[str, Result]") -> str:
-    lines = [f"{'Lesson':<8}{'Task or exercise':<26}{'Status':<15}File"]
+    lines = [f"{'Lesson':<8}{'Part or exercise':<26}{'Status':<15}File"]
     for name, (lesson, (status, hint), _, where) in results.items():
         where = where if status in ("passed", "failed") else ""
         lines.append(f"{lesson:<8}{name:<26}{status:<15}{where}".rstrip())

@@ -44,8 +44,10 @@ def show_source(target: str, start: str | None = None, stop: str | None = None) 
     if not lines:
         print(f"This version of minipaged no longer has {target}, so its source is not shown.")
         return
-    lines = lines[_find(start, lines) :]
-    excerpt = textwrap.dedent("\n".join(lines[: _find(stop, lines)]))
+    if start is None or _find(start, lines) is not None:  # else all of it, as `stop` is stale too
+        lines = lines[_find(start, lines) :]
+        lines = lines[: _find(stop, lines)]
+    excerpt = textwrap.dedent("\n".join(lines))
     where = f"# {module.replace('.', '/')}.py"
     source = f"{where}\n{excerpt.rstrip()}\n"
     if in_notebook():

@@ -10,10 +10,13 @@ import torch
 
 from minipaged import learn
 from minipaged.learn.course import syllabus
+from minipaged.learn.course.attempts import attempt_at_exercise
 from minipaged.learn.course.lesson_files import LESSONS, SOURCES
+from minipaged.learn.course.statements import statements_of
 from minipaged.learn.grading.compare import difference
 from minipaged.learn.grading.grade import as_attempt, check_of, grade, grade_function, with_mistake
 from minipaged.learn.workbook.progress import grade_file
+from minipaged.sequence import blocks_for
 from support.mutation import mutants
 from support.workbooks import invoke, report
 
@@ -114,6 +117,18 @@ def test_every_mutant_fails(exercise):
 def test_calling_the_reference_is_not_a_pass(exercise):
     solution = solution_of(exercise)
     assert "Write it yourself" in grade_function(exercise, lambda *case: solution(*case)).hint
+
+
+def test_nor_is_calling_minipaged():
+    verdict = grade_function(EXERCISES["tokens_fed"], lambda *case: blocks_for(case[0], 1))
+    assert verdict.status == "failed" and "Write it yourself" in verdict.hint
+
+
+def test_an_answer_that_calls_itself_is_not_taken_for_the_stub_above_it():
+    stub = 'def f(n):\n    """Yours."""\n    raise NotImplementedError'
+    answer = "f = lambda n: n and f(n - 1)"
+    assert attempt_at_exercise("f", statements_of([stub])) is None
+    assert attempt_at_exercise("f", statements_of([stub, answer])).source.endswith(answer)
 
 
 @pytest.mark.parametrize(("name", "answer", "hint"), WRONG, ids=[f"{w[0]}-{w[2]}" for w in WRONG])

@@ -18,7 +18,6 @@ from support.answers import ANSWERS
 from support.harness import generate, harsh_llm
 from support.lesson_runs import (
     GPT2,
-    REAL_MODELS,
     SEPARATOR,
     run_notebook,
     run_scripts,
@@ -181,7 +180,7 @@ def test_an_untouched_notebook_runs_alone_on_real_weights_and_says_what_stood_in
     workbook = new_workbook(tmp_path / "elsewhere")
     shorten_simulations(file_of(workbook, 7, ".ipynb"))
     path = shutil.copy(file_of(workbook, lesson, ".ipynb"), tmp_path)
-    text = run_notebook(path, tmp_path, lambda source: source.replace(GPT2, REAL_MODELS["gpt2"]))
+    text = run_notebook(path, tmp_path)
     assert "same as Hugging Face" in text and "Your" not in text and "Warning" not in text
     for name in syllabus.parts(lesson):
         assert f"{name}: not attempted.\nThe reference stands in for it." in text

@@ -46,6 +46,9 @@ def test_a_stored_lesson_shows_its_source_or_says_that_it_has_gone(target, start
     first, *source = capsys.readouterr().out.splitlines()
     if source:
         assert first == f"# {target.split(':')[0].replace('.', '/')}.py" and any(source)
+        learn.show_source(target)
+        _, *whole = capsys.readouterr().out.splitlines()
+        assert source == whole or (start and start in source[0])
     else:
         assert f"no longer has {target}" in first
 
