@@ -217,7 +217,9 @@ def test_a_call_streams_the_same_with_speculation(folder):
     for config in (None, {"method": "ngram"}):
         with gated_server(folder, speculative_config=config) as server:
             server.gate.set()
-            server.say, engine = lambda text: None, with_free_rows(server.llm.shared).engine
+            server.say, engine = lambda text: None, server.llm.shared.engine
+            if config:
+                with_free_rows(server.llm.shared)
             answers.append(chat_both_ways(server, "", **fields))
             stats = engine.stats()
     assert answers[0] == answers[1] and answers[0][2]
