@@ -118,7 +118,7 @@ extras = "hypothesis fastapi uvicorn openai jupytext matplotlib nbclient playwri
 sys.modules.update(dict.fromkeys(extras.split()))
 sys.exit(pytest.main(["--collect-only", "-q", "-m", "gpu", *{names}]))
 """
-    run = run_python("-c", script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    run = run_python("-c", script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="")
     assert run.returncode == 0 and "test_gpu.py::" in run.stdout, run.stdout
 
 
