@@ -14,6 +14,8 @@ LogitsProcessor = Callable[[Any, Any], Any]
 
 MOST_SAMPLES = 4096
 MOST_BEAMS = 256
+# The settings that need sampling, with the values that clients send as their defaults.
+NEUTRAL = {"n": (1,), "top_p": (1,), "top_k": (0, -1), "min_p": (0,), "seed": ()}
 
 
 @checks.known_options("SamplingParams")
@@ -112,8 +114,10 @@ class BeamSearchParams:
 
 
 def with_implied_temperature(defaults: SamplingParams, settings: dict[str, Any]) -> dict[str, Any]:
-    """For flags and batch files: on a greedy model, a setting that needs sampling turns it on."""
-    asks_for_samples = settings.keys() & {"top_k", "top_p", "min_p", "seed", "n"}
+    """For flags, files and HTTP: on a greedy model, a setting that needs sampling turns it on."""
+    asks_for_samples = any(
+        settings.get(name) not in (None, *neutral) for name, neutral in NEUTRAL.items()
+    )
     is_implied = defaults.temperature == 0 and asks_for_samples
     return {"temperature": 1.0, **settings} if is_implied else settings
 

@@ -22,11 +22,17 @@ def template_options(
     chat_template: str | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    reasoning_effort: str | None = None,
 ) -> dict[str, Any]:
     """The arguments of `apply_chat_template`. A message that is continued opens no new turn."""
     if not isinstance(template_kwargs, Mapping | None):
         checks.reject("chat_template_kwargs", "a dict", template_kwargs)
+    thinking: dict[str, Any] = {}
+    if reasoning_effort is not None:
+        thinking["reasoning_effort"] = reasoning_effort
+        thinking["enable_thinking"] = reasoning_effort != "none"
     return {
+        **thinking,
         "chat_template": chat_template,
         "add_generation_prompt": add_generation_prompt and not continue_final_message,
         "continue_final_message": continue_final_message,
