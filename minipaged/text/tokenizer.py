@@ -15,6 +15,7 @@ class Tokenizer(Protocol):
 
     def __hash__(self) -> int: ...
     def __len__(self) -> int: ...
+    def __call__(self, texts: list[str], **options: Any) -> Any: ...
     def encode(self, text: str, **options: Any) -> list[int]: ...
     def decode(self, token_ids: list[int], **options: Any) -> str: ...
     def convert_ids_to_tokens(self, token_id: int) -> str: ...
@@ -26,10 +27,14 @@ class Tokenizer(Protocol):
 def encode(tokenizer: Tokenizer, text: Any, add_special_tokens: bool = True) -> list[int]:
     if not isinstance(text, str):
         checks.reject("A prompt's text", "a string", text)
+    if not require_unicode(text):  # some tokenizers would turn it into a lone start token
+        return []
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def require_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"The prompt is not valid Unicode at character {error.start}.") from None
-    if not text:  # some tokenizers would turn it into a lone start token
-        return []
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return text
