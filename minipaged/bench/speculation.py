@@ -13,7 +13,7 @@ from minipaged.bench.real_text import is_loop
 from minipaged.bench.url import Server
 from minipaged.bench.workloads import Job
 from minipaged.sampling.params import SamplingParams
-from minipaged.text.chat import chat_prompt
+from minipaged.text.turn_writer import chat_prompt
 
 MAX_TOKENS = 192
 OURS, PLAIN = "minipaged", "no speculation"

@@ -27,7 +27,7 @@ MAX_TOKENS = 64
 def demo(model: Model = DEFAULT_MODEL, *, engine: dict[str, Any]) -> None:
     """Stream a few prompts together, then show speed, memory and parity."""
     from minipaged.api.llm import LLM
-    from minipaged.text.chat import chat_prompt
+    from minipaged.text.turn_writer import chat_prompt
     from minipaged_kernels.machine import peak_memory
 
     llm = LLM(model, dtype="float32", **engine)

@@ -14,6 +14,7 @@ from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import BeamSearchParams, SamplingParams
 from minipaged.text.tokenizer import Tokenizer, encode
 from minipaged.text.tool_formats import Parsers
+from minipaged.text.turn_writer import TurnWriter
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": ids}
 
@@ -45,7 +46,7 @@ class Validator:
         self.end_token_ids = end_token_ids
         self.default_params = default_params
         self.has_default_length = has_default_length  # the checkpoint set its `max_tokens`
-        self.parsers = parsers  # for `api/chat.py`, which turns a conversation into a prompt
+        self._parsers = parsers
         self.grammars = GrammarCompiler(tokenizer, vocab_size)
         self._seeds = random.Random(seed)
 
@@ -103,6 +104,11 @@ class Validator:
     def added_tokens(self) -> dict[int, Any]:
         """Special tokens are among these. The tokenizer would build the dict at every call."""
         return self.require_tokenizer("A special token").added_tokens_decoder
+
+    @cached_property
+    def turn_writer(self) -> TurnWriter:
+        """For `api/chat.py`, which turns a conversation into a prompt."""
+        return TurnWriter(self.require_tokenizer("chat"), self._parsers)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

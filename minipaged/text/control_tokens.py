@@ -30,11 +30,15 @@ class ControlTokens:
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             self._finder.normalizer = backend.normalizer
         self._finder.add_tokens([AddedToken(t.content, normalized=t.normalized) for t in controls])
+        # Some templates delete a word such as /no_think from a message, which joins its neighbours.
+        self._deleted = re.findall(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')""", markup)
 
     def shield(self, value: Any) -> Any:
         """A copy of a string, or of JSON, with a cut in every control token that it spells."""
         if isinstance(value, str):
-            return self.shield_parts([(value, False)])
+            shielded = self.shield_parts([(value, False)])
+            self._refuse_hidden_tokens(shielded)
+            return shielded
         if isinstance(value, Mapping):
             return {self.shield(key): self.shield(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -61,6 +65,13 @@ class ControlTokens:
                 cuts.add(end - 1)
                 characters[end - 1] = "?"
         return CUT.join(whole[a:b] for a, b in pairwise([0, *sorted(cuts), len(whole)]))
+
+    def _refuse_hidden_tokens(self, shielded: str) -> None:
+        text = shielded
+        for word in self._deleted:
+            text = text.replace(word, "")
+        if text != shielded and self._find(text.replace(CUT, "?")):
+            raise ValueError("The chat template would turn a message's text into a control token.")
 
     def _find(self, text: str) -> list[tuple[int, int]]:
         found = self._finder.encode(text)

@@ -1,7 +1,7 @@
 """Splitting a reply into reasoning, content and tool calls, as it streams.
 
-Transformers' `ResponseParser` finds the tags, and holds back what may be the start of one. Its
-final message keeps only the last stretch of content, so everything here is built from its events.
+Transformers' `ResponseParser` finds the reasoning, and holds back what may be the start of a tag.
+Its final message keeps only the last stretch of content, so we build ours from its events.
 
 A call is handed out whole, once it is known to be valid. Text that only looks like one is content.
 """
@@ -12,10 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minipaged.outputs import FunctionCall, ToolCall
-from minipaged.text.reply_format import END_THINK, THINK, ReplyFormat, Thinking
-from minipaged.text.tool_formats import ToolFormat, read_call
+from minipaged.text.argument_types import argument_types
+from minipaged.text.call_readers import read_call
+from minipaged.text.call_splitter import CallSplitter, Piece
+from minipaged.text.reasoning import Thinking
+from minipaged.text.reply_format import ReplyFormat
+from minipaged.text.tools import Tool
 
-_OPEN_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+'
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # of a `response_template`
 _VERBATIM = {"content_args": {"strip": False}}
 
 
@@ -35,48 +39,46 @@ class ReplyParser:
 
     def __init__(self, reply: ReplyFormat) -> None:
         self._reply = reply
-        self._reasoning_parser = self._call_parser = None
+        self._schemas = (
+            {tool.name: tool.schema for tool in reply.offer.allowed} if reply.offer else {}
+        )
+        self._reasoning_parser = self._splitter = None
         if reply.thinking is not Thinking.NONE:
-            prefix = THINK if reply.thinking is Thinking.OPEN else ""
+            prefix = reply.think_tags.opening if reply.thinking is Thinking.OPEN else ""
             self._reasoning_parser = _new_parser(_reasoning_template(reply), prefix)
         if reply.tool_format:
-            self._call_parser = _new_parser(_call_template(reply.tool_format), "")
+            self._splitter = CallSplitter(reply.tool_format, not reply.has_constrained_answer)
         self._delta = Delta()
-        self._text, self._num_read = "", 0  # all that follows the reasoning
         self._held_space = ""  # it is dropped if only calls lie beyond it
         self._has_content = self._has_call = False
 
     def feed(self, text: str, is_last: bool) -> Delta:
         delta = self._delta = Delta()
-        if self._reasoning_parser:
-            chunks = [e for e in _events(self._reasoning_parser, text, is_last) if "text" in e]
-            delta.reasoning = "".join(e["text"] for e in chunks if e["field"] == "reasoning")
-            text = "".join(e["text"] for e in chunks if e["field"] == "content")
-        self._text += text
-        if self._call_parser:
-            self._read_calls(text, is_last)
-        if not self._call_parser:  # not an `else`: it may just have given up
-            self._add_content(self._read_to(len(self._text)))
+        self._read(text, is_last)
         if is_last and not self._has_call:
             delta.content += self._held_space
         return delta
 
-    def _read_calls(self, text: str, is_last: bool) -> None:
+    def _read(self, text: str, is_last: bool) -> None:
+        if self._reasoning_parser:
+            chunks = [e for e in _events(self._reasoning_parser, text, is_last) if "text" in e]
+            self._delta.reasoning = "".join(e["text"] for e in chunks if e["field"] == "reasoning")
+            text = "".join(e["text"] for e in chunks if e["field"] != "reasoning")
+        pieces = self._splitter.feed(text, is_last) if self._splitter else [Piece(text, False)]
+        for piece in pieces:
+            self._add_content(self._take_calls(piece.text) if piece.is_call else piece.text)
+
+    def _take_calls(self, written: str) -> str:
+        """Returns what is left as content: all of it, if it is not valid."""
         form = self._reply.tool_format
         assert form is not None
-        for event in _events(self._call_parser, text, is_last):
-            if event["field"] == "content" and "text" in event:
-                self._add_content(self._read_to(self._num_read + len(event["text"])))
-            elif event["field"] == "tool_calls" and "value" in event:
-                end = self._num_read + len(form.opening) + len(event["value"])
-                is_closed = form.closing and self._text.startswith(form.closing, end)
-                written = self._read_to(end + len(form.closing) if is_closed else len(self._text))
-                calls, after = form.read(written)
-                self._add_content(after if self._add_calls(calls) else written)
-
-    def _read_to(self, end: int) -> str:
-        start, self._num_read = self._num_read, end
-        return self._text[start:end]
+        body = written.removeprefix(form.opening).removesuffix(form.closing)
+        try:
+            calls, after = form.reader(body, self._schemas)
+        except (ValueError, RecursionError):
+            return written
+        is_valid = not (after and form.closing) and self._add_calls(calls)
+        return after if is_valid else written
 
     def _add_content(self, text: str) -> None:
         if self._reply.offer:
@@ -88,15 +90,10 @@ class ReplyParser:
         if text:
             self._has_content = True
 
-    def _add_calls(self, calls: list[FunctionCall] | None) -> bool:
+    def _add_calls(self, calls: list[FunctionCall]) -> bool:
         """All or none. An empty list is how SmolLM2 says that it needs no tool."""
         offer = self._reply.offer
-        if offer is None or calls is None:
-            return False
-        form = self._reply.tool_format
-        if self._reply.has_constrained_answer and form and not self._text.startswith(form.opening):
-            return False  # it is inside the answer
-        if not {call.name for call in calls} <= {tool.name for tool in offer.allowed}:
+        if offer is None or not all(call.name in self._schemas for call in calls):
             return False
         for call in calls:
             if offer.is_parallel or not self._has_call:
@@ -110,18 +107,25 @@ class DeclaredParser(ReplyParser):
 
     def __init__(self, reply: ReplyFormat) -> None:
         super().__init__(reply._replace(thinking=Thinking.NONE))
-        self._call_parser = _new_parser(reply.response_template, reply.prompt)
-        self._num_scanned = 0  # characters: those handed out, and those of an unfinished call
+        tools = list(map(_with_plain_types, reply.offer.allowed)) if reply.offer else None
+        self._parser = _new_parser(reply.response_template, reply.prompt, tools)
+        self._text = ""
+        self._num_read = 0  # characters that have been handed out
+        self._num_scanned = 0  # those, and those of an unfinished call
 
-    def _read_calls(self, text: str, is_last: bool) -> None:
-        """`ResponseParser.feed` returns no events if it raises, so it gets one tag at a time."""
-        pieces = re.split(r"(?<=>)|(?=<)", text)
+    def _read(self, text: str, is_last: bool) -> None:
+        self._text += text
+        # `ResponseParser.feed` returns no events if it raises, so it gets one tag at a time.
+        pieces = re.split(r"(?<=>)|(?=<)", text) if self._parser else []
         try:
             for number, piece in enumerate(pieces, start=1):
-                for event in _events(self._call_parser, piece, is_last and number == len(pieces)):
+                for event in _events(self._parser, piece, is_last and number == len(pieces)):
                     self._read_event(event)
         except (ValueError, KeyError, TypeError, RecursionError):
-            self._call_parser = None
+            self._parser = None
+        if self._parser is None:
+            self._add_content(self._text[self._num_read :])
+            self._num_read = len(self._text)
 
     def _read_event(self, event: dict[str, Any]) -> None:
         text, name = event.get("text", ""), event["field"]
@@ -129,7 +133,7 @@ class DeclaredParser(ReplyParser):
             self._num_scanned = found + len(text)
         if name == "content":
             self._add_content(text)
-        elif name in ("reasoning", "reasoning_content", "thinking"):
+        elif name in REASONING_FIELDS:
             self._delta.reasoning += text
         elif name != "tool_calls" or "value" not in event:
             return
@@ -140,10 +144,16 @@ class DeclaredParser(ReplyParser):
         self._num_read = self._num_scanned
 
 
-def _new_parser(template: Any, prefix: str) -> Any:
+def _with_plain_types(tool: Tool) -> dict[str, Any]:
+    """`ResponseParser` casts arguments by their `type`, and follows no reference."""
+    properties = {name: {"type": types} for name, types in argument_types(tool.schema).items()}
+    return {"name": tool.name, "parameters": {"properties": properties}}
+
+
+def _new_parser(template: Any, prefix: str, tools: Any = None) -> Any:
     from transformers.utils.chat_parsing import ResponseParser
 
-    return ResponseParser(template, prefix=prefix)
+    return ResponseParser(template, prefix=prefix, tools=tools)
 
 
 def _events(parser: Any, text: str, is_last: bool) -> list[dict[str, Any]]:
@@ -151,17 +161,15 @@ def _events(parser: Any, text: str, is_last: bool) -> list[dict[str, Any]]:
 
 
 def _reasoning_template(reply: ReplyFormat) -> dict[str, Any]:
-    # White space beyond what the grammar writes around the tags belongs to a constrained answer.
-    before, after = ("", r"\n?\n?") if reply.has_constrained_answer else (r"\s*", r"\s*")
-    tags = {"open_pattern": rf"\A{before}{THINK}\s*", "close_pattern": rf"\s*{END_THINK}{after}"}
-    return {"start_anchor_pattern": r"\A", "fields": {"reasoning": tags, "content": _VERBATIM}}
-
-
-def _call_template(form: ToolFormat) -> dict[str, Any]:
-    tags = {"open_pattern": r"\A\s*(?:<\|python_tag\|>\s*)?\{"}
-    if form.opening:
-        # A whole JSON string is skipped, and an unfinished one is held: a tag in it closes nothing.
-        strings = rf'{_OPEN_STRING}"(*SKIP)(*FAIL)|{_OPEN_STRING}\\?\Z'
-        tags = {"open": form.opening, "close_pattern": f"{strings}|{form.closing}"}
-    fields = {"tool_calls": {**tags, **_VERBATIM, "repeats": True}, "content": _VERBATIM}
+    tags = reply.think_tags
+    before, after = r"\s*", r"\s*"
+    if reply.has_constrained_answer:  # space beyond what the grammar writes belongs to the answer
+        before, after = "", "".join(f"{character}?" for character in tags.gap)
+    reasoning = {
+        "open_pattern": rf"\A{before}{re.escape(tags.opening)}\s*",
+        "close_pattern": rf"\s*{re.escape(tags.closing)}{after}",
+    }
+    fields: dict[str, Any] = {"reasoning": reasoning, "content": _VERBATIM}
+    if tags.around_answer and not reply.is_constrained:
+        fields["answer"] = dict(zip(("open", "close"), tags.around_answer, strict=True))
     return {"start_anchor_pattern": r"\A", "fields": fields}

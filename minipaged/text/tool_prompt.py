@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import Any
 
 from minipaged.text.tool_formats import ToolFormat
-from minipaged.text.tools import Tool
 
 INSTRUCTIONS = """\
 You can call functions to answer the user's question. These are the tools that you have:
@@ -25,27 +24,28 @@ Use this to answer my question, in a plain sentence."""
 
 
 def with_tools_listed(
-    messages: list[dict[str, Any]], tools: list[Tool], tool_format: ToolFormat, writes_system: bool
+    messages: list[dict[str, Any]], definitions: list[dict[str, Any]], tool_format: ToolFormat
 ) -> list[dict[str, Any]]:
-    """In the first message, for a template that has no system prompt."""
+    first, *rest = messages
+    if first["role"] != "system":
+        first, rest = {"role": "system", "content": ""}, messages
+    if tool_format.listing_key:
+        functions = [definition["function"] for definition in definitions]
+        return [first | {tool_format.listing_key: json.dumps(functions, ensure_ascii=False)}, *rest]
     listing = INSTRUCTIONS.format(
-        tools=json.dumps(list(map(_with_type_first, tools)), ensure_ascii=False),
+        tools=json.dumps(list(map(_with_type_first, definitions)), ensure_ascii=False),
         example=tool_format.write([("function_name", {"argument_name": "value"})]),
     )
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{listing}"}, *rest]
-    if writes_system:
-        return [{"role": "system", "content": listing}, *messages]
-    return [first | {"content": f"{listing}\n\n{first['content']}"}, *rest]
+    content = f"{first['content']}\n\n{listing}" if first["content"] else listing
+    return [first | {"content": content}, *rest]
 
 
-def _with_type_first(tool: Tool) -> dict[str, Any]:
+def _with_type_first(definition: dict[str, Any]) -> dict[str, Any]:
     """pydantic's schemas begin with "properties", which SmolLM2 then takes for an argument."""
-    function = tool.definition["function"]
+    function = definition["function"]
     if parameters := function.get("parameters"):
         function = function | {"parameters": {"type": "object", **parameters}}
-    return tool.definition | {"function": function}
+    return definition | {"function": function}
 
 
 def with_history_as_text(

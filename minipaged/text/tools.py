@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from minipaged import checks
@@ -45,6 +46,13 @@ def read_offer(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> ToolOf
             raise ValueError('tool_choice is "required", but there are no tools.')
         case str(name) | {"type": "function", "function": {"name": str(name)}} if name in by_name:
             return ToolOffer(offered, [by_name[name]], True, False)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(chosen)}}:
+            checks.one_of("The mode of allowed_tools", mode, ["auto", "required"])
+            names = [tool.name for tool in _read_tools(chosen)]
+            if not names or not by_name.keys() >= set(names):
+                checks.reject("allowed_tools", "one or more of the tools", names)
+            allowed = [by_name[name] for name in names]
+            return ToolOffer(offered, allowed, mode == "required", parallel_tool_calls)
     checks.reject("tool_choice", '"auto", "none", "required" or one of the tools', tool_choice)
 
 
@@ -100,11 +108,15 @@ def _read_past_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         checks.reject("A tool call", 'a dict such as {"function": {"name": ...}}', call)
     name, arguments = function["name"], function.get("arguments") or {}
-    with checks.explain_failure(
-        f"The arguments of the earlier call to {name[:128]!r} are not JSON"
-    ):
-        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
-    if not isinstance(arguments, dict):
-        checks.reject("A tool call's arguments", "a JSON object", arguments)
-    fields = {"name": name, "arguments": arguments}
+    with checks.explain_failure(f"The arguments of the call to {name[:128]!r} are not JSON"):
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    fields = {"name": name, "arguments": _as_object(text)}
     return {**call, **fields} if function is call else {**call, "function": fields}
+
+
+def _as_object(arguments: str) -> dict[str, Any]:
+    """OpenAI takes any text here, and an agent sends back the broken call that another wrote."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(arguments), dict):
+            return value
+    return {"arguments": arguments}

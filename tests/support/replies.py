@@ -34,10 +34,22 @@ def _template(call, generation=""):
 _NAME, _ARGUMENTS = '"name": "{{ c.function.name }}"', "{{ c.function.arguments | tojson }}"
 _HERMES = f'<tool_call>\n{{{_NAME}, "arguments": {_ARGUMENTS} }}\n</tool_call>'
 _ONE_CALL = "{{ '' if loop.first else raise_exception('one call at a time') }}"
+_NINE = "{{ '' if c.id | length == 9 else raise_exception('an id has nine characters') }}"
 TEMPLATES = {
     "hermes": _template(_HERMES),
     "llama3_json": _template(_ONE_CALL + f'{{{_NAME}, "parameters": {_ARGUMENTS} }}'),
     "smollm2": byte_tokenizer().chat_template,  # it ignores tools
+    "qwen3_coder": _template(
+        "<tool_call>\n<function={{ c.function.name }}>" + _ARGUMENTS + "</function></tool_call>"
+    ),
+    "gemma4": _template("<|tool_call>call:{{ c.function.name }}" + _ARGUMENTS + "<tool_call|>"),
+    "mistral": _template("[TOOL_CALLS]{{ c.function.name }}[ARGS]" + _ARGUMENTS),
+    "mistral_nemo": _template(_NINE + "[TOOL_CALLS][{{ c.function | tojson }}]"),
+    "phi4_mini": (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+        "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}{% endfor %}assistant:"
+    ),
+    "granite": "{% if tools %}Call with <|tool_call|>.{% endif %}" + _template(""),
     "xml": _template("<call={{ c.function.name }}>" + _ARGUMENTS + "</call>"),
     "may think": _template(_HERMES) + "{# <think> #}",
     "opened": _template(_HERMES, "<think>\n"),

@@ -198,3 +198,11 @@ def test_a_bare_sentencepiece_model_agrees_with_sentencepiece(japanese_folder):
     assert output.text == output.logprobs[0][morning[0]].decoded_token == " morning"
     with pytest.raises(ValueError, match="no chat template"):
         llm.chat([{"role": "user", "content": "hi"}])
+
+
+def test_a_chat_with_no_parameters_runs_to_the_end_of_its_turn(tiny_folder):
+    llm, question = harsh_llm(tiny_folder), [{"role": "user", "content": "Hi"}]
+    (expected,) = llm.chat(question, greedy(None))[0].outputs
+    assert len(expected.token_ids) > 16
+    assert llm.chat(question)[0].outputs[0].token_ids == expected.token_ids
+    assert "".join(llm.stream(question)) == expected.text

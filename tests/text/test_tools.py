@@ -8,7 +8,9 @@ import jsonschema
 import pytest
 
 from minipaged import SamplingParams
-from minipaged.text.reply_format import ReplyFormat, Thinking
+from minipaged.text import call_splitter
+from minipaged.text.reasoning import Thinking
+from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.reply_parser import parser_for
 from minipaged.text.tool_formats import FORMATS
 from minipaged.text.tools import read_offer
@@ -63,7 +65,13 @@ def assert_reads(text, reply, expected):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"a": {"n": 7}}, {"a": '</tool_call>"\\'}, {"a": "<tool_call><think>君🦊\n"}],
+    [
+        {},
+        {"a": {"n": 7}},
+        {"a": '</tool_call>"\\'},
+        {"a": "<tool_call><think>君🦊\n"},
+        {"a": '<tool_call|><|"|><|/tool_call|>[TOOL_CALLS]</function><parameter='},
+    ],
 )
 def test_a_call_reads_the_same_wherever_it_is_cut(form, arguments):
     calls = [("weather", arguments), DIE]
@@ -79,6 +87,12 @@ def test_a_call_reads_the_same_wherever_it_is_cut(form, arguments):
         ("hermes", HERMES([OSLO]).removesuffix("</tool_call>"), ("", "", [OSLO])),
         ("hermes", "<think>Never done", ("Never done", "", [])),
         ("smollm2", "<tool_call>[]</tool_call>", ("", "", [])),
+        ("mistral", 'So.[TOOL_CALLS]roll[CALL_ID]a1b2c3d4e[ARGS]{"sides": 6}', ("", "So.", [DIE])),
+        (
+            "mistral_nemo",
+            '[TOOL_CALLS] [{"name": "roll", "arguments": {"sides": 6}, "id": "a1b2c3d4e"}]',
+            ("", "", [DIE]),
+        ),
         (
             "llama3_json",
             '<|python_tag|>{"name": "roll", "parameters": {"sides": 6}}',
@@ -102,6 +116,11 @@ def test_text_reasoning_and_calls_are_told_apart(form, text, expected):
         ("hermes", '<tool_call>{"name": "roll", "arguments": {"a": "\\ud800"}}</tool_call>'),
         ("hermes", HERMES([OSLO])[:-20]),
         ("smollm2", FORMATS["smollm2"].write([OSLO, ("unknown", {})])),
+        ("qwen3_coder", "<tool_call><function=roll><parameter=sides>6</function></tool_call>"),
+        ("qwen3_coder", "<tool_call><function=roll>sides=6</function></tool_call>"),
+        ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>Os'),
+        ("mistral", '[TOOL_CALLS]roll[ARGS]{}[TOOL_CALLS]weather[ARGS]{"city": "Os'),
         ("llama3_json", '{"name": "Ada", "age": 36}'),
         ("llama3_json", 'As in {"name": "roll", "parameters": {}}'),
     ],
@@ -114,7 +133,8 @@ def test_what_only_looks_like_a_call_is_content(form, text):
 def test_any_jumble_of_tags_reads_the_same_in_pieces(form):
     rng, reply, with_calls = random.Random(0), reply_in(form), 0
     words = ["<tool_call>", "</tool_call>", "<think>", "</think>", *'"\\{}[<a \n']
-    words += [FORMATS[form].write([OSLO])] * 2
+    words += [FORMATS[form].opening, FORMATS[form].closing, *FORMATS[form].quotes]
+    words += [FORMATS[form].write([OSLO])] * 3
     for _ in range(300):
         text = "".join(rng.choices(words, k=rng.randint(1, 7)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
@@ -145,11 +165,14 @@ def test_a_tokenizers_own_response_template_is_used():
     tokenizer = byte_tokenizer()
     call = {"open_pattern": r"<call=(?P<name>\w+)>", "close": "</call>", "content": "json"}
     call |= {"repeats": True, "transform": {"name": "{name}", "arguments": "{content}"}}
+    call["transform"] = {"function": call["transform"]}
     fields = {"tool_calls": call, "content": {"content_args": {"strip": False}}}
     tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
     llm = make_llm(tokenizer)
     output = saying(llm, 'Wait.<call=weather>{"city": "Oslo"}</call>', "xml", tools=tools())
     assert (output.content, plain(output.tool_calls)) == ("Wait.", [OSLO])
+    output = saying(llm, '<call=roll>{"sides": "6"}</call>', "xml", tools=tools())
+    assert plain(output.tool_calls) == [DIE]
     broken = 'Wait.<call=weather>{"city": </call> So.'
     output = saying(llm, broken, "xml", tools=tools())
     assert (output.content, output.tool_calls) == (broken, [])
@@ -297,8 +320,19 @@ def test_tools_calls_and_results_reach_the_prompt(llm, template):
 def test_with_no_system_prompt_the_tools_go_in_the_first_message_or_are_refused(llm):
     options = {"tools": tools(), "chat_template": "{{ messages[-1].content }}"}
     assert re.search("weather.*Hi$", llm.chat(QUESTION, greedy(1), **options)[0].prompt, re.S)
+    with pytest.raises(ValueError, match="leaves out a message"):
+        llm.chat([*QUESTION, {"role": "assistant", "content": "Hello"}, *QUESTION], **options)
     with pytest.raises(ValueError, match="left the tool 'weather' out"):
-        llm.chat(QUESTION * 2, **options)
+        chat(make_llm(tool_call_parser="phi4_mini"), greedy(1), "smollm2", tools=tools())
+
+
+@pytest.mark.parametrize(
+    "listing", ["tools[0] | tojson", "tools[0].function.description + tools[0].function.name"]
+)
+def test_we_list_the_tools_that_a_template_drops_or_refuses(llm, listing):
+    template = TEMPLATES["hermes"].replace("tools | tojson", listing)
+    (result,) = llm.chat(QUESTION, greedy(1), tools=tools(), chat_template=template)
+    assert re.search("<tools>.*weather.*roll.*</tools>.*Hi", result.prompt, re.S)
 
 
 def test_our_listing_puts_a_schemas_type_first(llm):
@@ -334,13 +368,33 @@ def test_reasoning_is_apart_and_the_constraint_starts_after_it(llm, template, te
     for output in [
         saying(llm, text, template, digits),
         saying(llm, text, template, tools=tools()),
-        saying(make_llm(reasoning_parser="qwen3"), text, template),
+        saying(llm, text, template),
     ]:
         assert (output.text, output.reasoning, output.content) == (text, reasoning, "12")
-    unasked = saying(llm, text, template)
-    assert (unasked.reasoning, unasked.content) == (None, text)
     corrected = saying(llm, text.replace("12", "1x"), template, digits)
     assert corrected.reasoning == reasoning and re.fullmatch("[0-9]{2}", corrected.content)
+
+
+def test_a_model_that_is_not_known_to_think_needs_the_option(llm):
+    text = "<think>Hm.</think>No."
+    assert saying(llm, text).content == text
+    output = saying(make_llm(reasoning_parser="qwen3"), text)
+    assert (output.reasoning, output.content) == ("Hm.", "No.")
+
+
+def test_granite_wraps_its_answer_too(llm):
+    script = Script("<think>Hm.</think><response>No.</response>")
+    template = TEMPLATES["hermes"] + "{# <think></think> <response></response> #}"
+    (result,) = llm.chat(QUESTION, greedy(99, logits_processors=[script]), chat_template=template)
+    assert (result.outputs[0].reasoning, result.outputs[0].content) == ("Hm.", "No.")
+
+
+def test_a_tokenizers_own_tags_for_reasoning_are_used():
+    tokenizer = byte_tokenizer()
+    fields = {"thinking": {"open": "((", "close": "))"}, "content": {}}
+    tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
+    output = saying(make_llm(tokenizer), "((Hm.))No.")
+    assert (output.reasoning, output.content) == ("Hm.", "No.")
 
 
 def test_an_answer_cannot_end_inside_its_reasoning(llm):
@@ -387,7 +441,72 @@ def test_a_refusal_names_its_cause(llm, options, words):
 
 
 @pytest.mark.parametrize("arguments", ["{", "[1]", json.dumps("text")])
-def test_a_broken_call_in_the_history_is_refused(llm, arguments):
+def test_a_broken_call_in_the_history_reaches_the_prompt(llm, arguments):
     call = {"function": {"name": "roll", "arguments": arguments}}
-    with pytest.raises(ValueError, match="arguments"):
-        llm.chat([*QUESTION, {"role": "assistant", "tool_calls": [call]}, *QUESTION])
+    history = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, *QUESTION]
+    assert json.dumps({"arguments": arguments}) in chat(llm, greedy(1), messages=history).prompt
+
+
+def allowing(mode, *names):
+    chosen = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": chosen}}
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(llm):
+    options = {"tools": tools(), "tool_choice": allowing("auto", "roll")}
+    assert "weather" in chat(llm, greedy(1), **options).prompt
+    assert plain(saying(llm, HERMES([DIE]), **options).tool_calls) == [DIE]
+    assert saying(llm, HERMES([OSLO]), **options).tool_calls == []
+    forced = saying(llm, "No.", tools=tools(), tool_choice=allowing("required", "roll"))
+    assert {call.function.name for call in forced.tool_calls} == {"roll"}
+    with pytest.raises(ValueError, match="allowed_tools"):
+        chat(llm, greedy(1), tools=tools(), tool_choice=allowing("auto", "fly"))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_reading_a_streamed_call_is_linear(form, monkeypatch):
+    scanned, unfinished = [], call_splitter._start_of_unfinished_tag
+
+    def counting(text, start, tags):  # it is shown whatever is about to be searched
+        scanned.append(len(text) - start)
+        return unfinished(text, start, tags)
+
+    monkeypatch.setattr(call_splitter, "_start_of_unfinished_tag", counting)
+    call = ("weather", {"city": 'a "</tool_call>" \\ b' * 1600})
+    text = FORMATS[form].write([call])
+    pieces = [text[i : i + 4] for i in range(0, len(text), 4)]
+    assert read(pieces, reply_in(form)) == ("", "", [call])
+    assert len(text) <= sum(scanned) < 5 * len(text)
+
+
+def xml(**values):
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "integer"}, "2", 2),
+        ({"type": "string"}, "2", "2"),
+        ({"type": "string"}, '  "a\n\n</tool_call>\n', '  "a\n\n</tool_call>\n'),
+        ({"type": "boolean"}, "True", True),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "07", "07"),
+        ({"enum": [6, 20]}, "6", 6),
+        ({"$ref": "#/$defs/Place"}, '{"at": [1]}', {"at": [1]}),
+        ({"type": "integer"}, "many", "many"),
+    ],
+)
+def test_an_xml_argument_gets_its_type_from_the_schema(schema, written, value):
+    place = {"anyOf": [{"type": "object"}, {"$ref": "#/$defs/Place"}]}
+    offered = named("f", parameters={"properties": {"a": schema}, "$defs": {"Place": place}})
+    reply = reply_in("qwen3_coder")._replace(offer=read_offer(offered, "auto", True))
+    assert_reads(xml(a=written), reply, ("", "", [("f", {"a": value})]))
+
+
+def test_gemmas_notation_for_arguments():
+    arguments = 'max-count:2,at:{k:[true,None,-1.5e3]},q:<|"|>a:"b",{<tool_call|>\\\n<|"|>'
+    expected = {"max-count": 2, "at": {"k": [True, None, -1500]}, "q": 'a:"b",{<tool_call|>\\\n'}
+    text = f"<|tool_call>call:weather{{{arguments}}}<tool_call|>"
+    assert_reads(text, reply_in("gemma4"), ("", "", [("weather", expected)]))

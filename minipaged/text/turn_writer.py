@@ -1,0 +1,156 @@
+"""Writing the prompt of a turn, and working out from the chat template how its reply will look."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from minipaged.text import reasoning
+from minipaged.text.chat import (
+    QUESTION,
+    ChatTemplate,
+    Conversation,
+    as_prompt,
+    shield_conversation,
+    source_of,
+)
+from minipaged.text.control_tokens import ControlTokens
+from minipaged.text.history import render_whole
+from minipaged.text.reasoning import Thinking
+from minipaged.text.reply_format import ReplyFormat
+from minipaged.text.reply_parser import REASONING_FIELDS
+from minipaged.text.tokenizer import Tokenizer
+from minipaged.text.tool_formats import FORMATS, Parsers, ToolFormat
+from minipaged.text.tool_prompt import with_history_as_text, with_tools_listed
+
+# Tags that a tokenizer may have tokens for, though its template never writes them.
+KNOWN_TAGS = " ".join(
+    [tag for form in FORMATS.values() for tag in (form.opening, form.closing)]
+    + [tag for tags in reasoning.TAGS.values() for tag in (tags.opening, tags.closing)]
+    + ["<tool_response>", "</tool_response>"]
+)
+
+
+class TurnWriter:
+    def __init__(self, tokenizer: Tokenizer, parsers: Parsers) -> None:
+        self.tokenizer = tokenizer
+        self._tool_format = FORMATS.get(parsers.tool_call or "")
+        self._think_tags = reasoning.TAGS.get(parsers.reasoning or "")
+        self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, tokenizer))
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return self.tokenizer.get_added_vocab()
+
+    def write(
+        self, conversation: Conversation, reply: ReplyFormat, options: Mapping[str, Any]
+    ) -> tuple[str, ReplyFormat, ChatTemplate]:
+        """The prompt, shielded, and `reply` with its formats. `options` go to the template."""
+        controls = self._control_tokens(source_of(self.tokenizer, options) + KNOWN_TAGS)
+        variables = {name: value for name, value in options.items() if name != "chat_template"}
+        template = ChatTemplate(self.tokenizer, {**options, **controls.shield(variables)})
+        conversation = shield_conversation(conversation, controls)
+        if reply.offer:
+            tools = controls.shield([tool.definition for tool in reply.offer.tools])
+            prompt, reply = self._write_with_tools(template, conversation, tools, reply)
+        else:
+            has_calls = any("tool_calls" in message for message in conversation)
+            form = self._known_format(template) if has_calls else None
+            prompt = render_whole(template, conversation, form or FORMATS["smollm2"])
+        prefill = conversation[-1]["content"] if options.get("continue_final_message") else ""
+        return *self._with_thinking(template, prompt, prefill, reply), template
+
+    def _write_with_tools(
+        self, template: ChatTemplate, conversation: Conversation, tools: Any, reply: ReplyFormat
+    ) -> tuple[str, ReplyFormat]:
+        """The template lists the tools if it can, in a format that we read. Else we list them."""
+        assert reply.offer is not None
+        known = self._known_format(template)
+        is_call_or_answer = reply.has_constrained_answer and not reply.offer.is_forced
+        if known and not known.opening and is_call_or_answer:
+            known = None  # with no tags, a call and an answer would both begin with {
+        shows_tools = "listed_probe" in template.try_out([QUESTION], tools=[_PROBE_TOOL])
+        form = known or FORMATS["hermes" if shows_tools else "smollm2"]
+        declared = None if known or reply.is_constrained else self._declaring("tool_calls")
+        if shows_tools and (known or declared):
+            with suppress(ValueError):  # it may refuse a tool, such as one with no description
+                prompt = render_whole(template, conversation, form, tools=tools)
+                _require_tools(prompt, tools)
+                if declared:
+                    return prompt, reply._replace(response_template=declared, prompt=prompt)
+                return prompt, reply._replace(tool_format=form)
+        conversation = with_tools_listed(with_history_as_text(conversation, form), tools, form)
+        prompt = render_whole(template, conversation, form, tools=None)
+        _require_tools(prompt, tools)
+        return prompt, reply._replace(tool_format=form)
+
+    def _known_format(self, template: ChatTemplate) -> ToolFormat | None:
+        if self._tool_format:
+            return self._tool_format
+        text = "".join(template.try_out(each, tools=[_PROBE_TOOL]) for each in _PROBES)
+        return next((form for form in FORMATS.values() if re.search(form.signature, text)), None)
+
+    def _declaring(self, *fields: str) -> dict[str, Any] | None:
+        """The tokenizer's own description of its replies, if that has one of these fields."""
+        declared = getattr(self.tokenizer, "response_template", None) or {}
+        return declared if any(name in declared.get("fields", ()) for name in fields) else None
+
+    def _with_thinking(
+        self, template: ChatTemplate, prompt: str, prefill: str, reply: ReplyFormat
+    ) -> tuple[str, ReplyFormat]:
+        tags = self._think_tags or reasoning.known_tags(template.source, self.added_tokens)
+        declared = self._declaring(*REASONING_FIELDS)
+        if declared and tags is None and reply.is_plain and not reply.is_constrained:
+            return prompt, reply._replace(response_template=declared, prompt=prompt)
+        thinking = reasoning.thinking_after(prompt, prefill, tags or reasoning.THINK)
+        if tags is None and thinking is Thinking.OPTIONAL:
+            # A model that never learned to think would only wander off, if its grammar let it.
+            may_ramble = reply.offer and not (reply.offer.is_forced or reply.has_constrained_answer)
+            thinking = Thinking.OPTIONAL if may_ramble else Thinking.NONE
+        tags = tags or reasoning.THINK
+        is_unwanted = template.options.get("reasoning_effort") == "none" and not prefill
+        if is_unwanted and thinking is Thinking.OPEN:  # the template has no switch for it
+            prompt, thinking = f"{prompt}\n{tags.closing}{tags.gap}", Thinking.NONE
+        return prompt, reply._replace(thinking=thinking, think_tags=tags)
+
+
+def _require_tools(prompt: str, tools: list[dict[str, Any]]) -> None:
+    for name in (tool["function"]["name"] for tool in tools):
+        if name not in prompt:
+            raise ValueError(f"The chat template left the tool {name!r} out of the prompt.")
+
+
+def chat_prompt(tokenizer: Tokenizer, conversation: Conversation) -> dict[str, Any]:
+    """For a conversation with no tools, and no engine."""
+    text, _, _ = TurnWriter(tokenizer, Parsers()).write(conversation, ReplyFormat(None, False), {})
+    return as_prompt(tokenizer, text)
+
+
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "listed_probe",
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {"n": {"type": "integer", "description": "N"}},
+        },
+    },
+}
+_CALL = {"name": "called_probe", "arguments": {"probe": 7}}
+_CALL_ID = "a1b2c3d4e"  # some templates insist on nine characters
+# A template shows its format where it lists the tools, or where it writes a call.
+_PROBES: list[Conversation] = [
+    [QUESTION],
+    [{"role": "system", "content": "Hi", "tools": "[]"}, QUESTION],
+    [
+        QUESTION,
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
+        },
+        {"role": "tool", "tool_call_id": _CALL_ID, "name": _CALL["name"], "content": "Done"},
+    ],
+]
