@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from minipaged import checks
 from minipaged.engine.choices import Choice, Request
-from minipaged.sampling.constraint import Constraint, MaskRules
+from minipaged.sampling.constraint import Constraint, ConstraintError, MaskRules
 from minipaged.sampling.grammar import GrammarCompiler
 from minipaged.sampling.params import SamplingParams
 from minipaged.sampling.sampler import SamplingRow
@@ -35,14 +35,25 @@ class ConstrainedChoice(Choice):
 
     def finish_if_no_token_can_follow(self) -> None:
         is_last = len(self.sequence) >= self.request.max_length
-        if self.constraint.advance(self.sequence.token_ids[-1], is_last):
+        try:
+            is_whole = self.constraint.advance(self.sequence.token_ids[-1], is_last)
+        except ConstraintError as error:
+            return self.flush_and_finish("error", str(error))
+        if is_whole:
             self.flush_and_finish("stop")
         else:
             super().finish_if_no_token_can_follow()
 
     def flush_and_finish(self, finish_reason: str, stop_reason: int | str | None = None) -> None:
+        """Every way to "stop" comes through here. A failure ends this answer and no other."""
         self.constraint.release()
-        super().flush_and_finish(finish_reason, stop_reason)
+        self.text.flush()
+        if finish_reason == "stop":
+            try:
+                self.constraint.rules.check_answer(self.text.visible)
+            except ValueError as error:
+                finish_reason, stop_reason = "error", str(error)
+        self.finish(finish_reason, stop_reason)
 
 
 def make_mask_rules(

@@ -1,7 +1,7 @@
 """The mask of one answer: the tokens that its grammar, `allowed_token_ids` and `bad_words` leave.
 
 The next mask is made when a token is committed. So executing a step changes nothing here, a
-preempted answer keeps its place, and a grammar that fails harms only its own request.
+preempted answer keeps its place, and a grammar that fails harms only its own answer.
 
 A set of tokens is a Python integer with one bit for each token, so `&` intersects two sets.
 """
@@ -15,14 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from minipaged.sampling.grammar import ConstraintError, Grammar, explain
+from minipaged.sampling import worker
+from minipaged.sampling.grammar import Grammar
+from minipaged.sampling.json_schema import CHECK_SECONDS
 from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.structured import check_of
+from minipaged.sampling.trial import explain
 
-# Masks are made between steps, so every request waits for them. A usual one takes under 1 ms.
-# A request earns processor time with each token, and may save up a little for a hard mask.
+# Masks and final checks run between steps, so every request waits for them. A usual one takes
+# under 1 ms. A request earns processor time with each token, and may save a little for a hard one.
 SECONDS_PER_MASK, MOST_SAVED_SECONDS = 0.02, 2.0
 # Drafts' masks have a smaller account of their own. While it is overdrawn, there are no drafts.
 DRAFT_SECONDS_PER_TOKEN, MOST_DRAFT_SECONDS = 0.002, 0.05
+
+
+class ConstraintError(ValueError):
+    """A grammar that compiled has failed in the middle of an answer."""
 
 
 class MaskRules:
@@ -37,6 +45,7 @@ class MaskRules:
         vocab_size: int,
     ) -> None:
         self.grammar, self.vocab_size, self.min_tokens = grammar, vocab_size, params.min_tokens
+        self.check = check_of(params.structured_outputs) if params.structured_outputs else None
         self.ends = _bits_of([token_id for token_id in end_token_ids if token_id < vocab_size])
         # A bad word's last token is banned whenever the output ends with the ones before it.
         self.banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -55,11 +64,26 @@ class MaskRules:
         self.draft_seconds = min(self.draft_seconds + DRAFT_SECONDS_PER_TOKEN, MOST_DRAFT_SECONDS)
         earned = self._saved_seconds + SECONDS_PER_MASK
         self._saved_seconds = min(earned, MOST_SAVED_SECONDS) - seconds
+
+    def require_time(self) -> None:
+        """Once the account is overdrawn, none of the request's answers may use any more."""
         if self._saved_seconds < 0:
             raise ConstraintError(
                 f"The constraint failed: it takes over {1000 * SECONDS_PER_MASK:.0f} ms a token. "
                 "Lower its repeat counts, or leave only one way for a text to match it."
             )
+
+    def check_answer(self, text: str) -> None:
+        """Raises a ValueError if a whole answer breaks a rule that the masks could not enforce."""
+        if self.check is None:
+            return
+        self.require_time()
+        start = worker.processor_time()
+        try:
+            with worker.time_limit(CHECK_SECONDS):  # for all of a reply's tool calls together
+                self.check(text)
+        finally:
+            self._saved_seconds -= worker.processor_time() - start
 
 
 class Constraint:
@@ -83,14 +107,15 @@ class Constraint:
         if self.rules.grammar is None:
             self._update(None)
             return False
+        self.rules.require_time()
         start = time.thread_time()
         self._matcher = self._matcher or self.rules.grammar.matcher.deep_copy()
         self._matcher.consume_token(token_id)
         bitmask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise ConstraintError(f"The constraint failed: {explain(self._matcher)}")
         if not is_draft:
             self.rules.charge_for_mask(time.thread_time() - start)
+        if self._matcher.is_error():
+            raise ConstraintError(f"The constraint failed: {explain(self._matcher.get_error())}")
         self._update(bitmask)
         # `min_tokens` or `ignore_eos` may leave no end token to draw, and `max_tokens` no room.
         has_nothing_to_draw = self.is_satisfied and not self._allowed

@@ -1,32 +1,61 @@
-"""A JSON schema as a rule of llguidance's grammar language.
+"""A JSON schema becomes two things: a rule for the masks, and a check of the whole answer.
 
-llguidance refuses most of the keywords that it cannot enforce, by name. This file refuses the few
-cases that it would accept and then get wrong.
+The rule enforces all that a mask can, and the check everything. Both are made by the code in
+`schemas/`, which runs in a worker so that no schema can stall or crash this process.
 """
 
+import functools
 import json
-import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from minipaged import checks
+from minipaged.sampling import worker
+from minipaged.sampling.cache import TextCache
+from minipaged.sampling.schemas import rule, validator
+from minipaged.sampling.trial import compile_limit
 
 LONGEST_SCHEMA = 500_000  # characters
 DEEPEST_SCHEMA = 64  # levels of objects and arrays
-EXACT_INTEGERS = 2**53  # llguidance reads numbers as float64
+CHECK_SECONDS = 1  # of processor time
 
-# Enough to indent. With no bound, a model can write newlines until its tokens run out.
-WHITESPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,32}"
-# With \u, an extra key could spell a listed one, as "\u0061" spells "a", and replace its value.
-ESCAPES_WITHOUT_U = 'nrbtf\\"'
-
-_CONTROL_CHARACTER = re.compile(r"\\u00[01]|\x7f")
-_KEYED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_ANNOTATIONS = ("default", "examples")
-_LOWER_BOUNDS, _UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+Check = Callable[[str], None]  # raises a ValueError that says what is wrong with a text
 
 
 def schema_rule(schema: Any) -> str:
-    """`schema` is a dict, its JSON text, or a pydantic class."""
+    """A rule of llguidance's grammars. `schema` is a dict, its JSON text, or a pydantic class."""
+    return _rules(_text_of(schema))
+
+
+def schema_check(schema: Any) -> Check:
+    """The rule may allow more than the schema does, so every answer to it needs this check."""
+    text = _text_of(schema)
+    _rules(text)  # a bad schema is refused now, and not blamed on an answer
+    return functools.partial(_check, text)
+
+
+def _make_rule(schema: str) -> str:
+    with compile_limit():
+        return worker.run(rule.rule_for, schema)
+
+
+_rules = TextCache(_make_rule, num_small=512)  # a request may have 256 tools
+
+
+def _check(schema: str, answer: str) -> None:
+    try:
+        with worker.time_limit(CHECK_SECONDS):
+            worker.run(validator.validate, schema, answer)
+    except worker.OutOfTimeError:
+        raise ValueError(
+            f"The answer could not be checked within {CHECK_SECONDS} s. Simplify the schema's "
+            "patterns, or nest fewer of its anyOf, oneOf and allOf."
+        ) from None
+    except worker.CrashError:
+        raise ValueError("The answer could not be checked: the validator crashed.") from None
+
+
+def _text_of(schema: Any) -> str:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     with checks.explain_failure("The schema is not JSON"):
@@ -37,10 +66,7 @@ def schema_rule(schema: Any) -> str:
         checks.reject("A schema", "a JSON object", schema)
     if depth_of(schema) > DEEPEST_SCHEMA:
         raise ValueError(f"A schema may be nested at most {DEEPEST_SCHEMA} deep.")
-    options = {"whitespace_pattern": WHITESPACE}
-    if not _CONTROL_CHARACTER.search(json.dumps(schema, ensure_ascii=False)):  # which needs \u
-        options["json_allowed_escapes"] = ESCAPES_WITHOUT_U
-    return f"%json {json.dumps(_enforceable(schema) | {'x-guidance': options})}"
+    return text
 
 
 def depth_of(value: Any) -> int:
@@ -51,51 +77,8 @@ def depth_of(value: Any) -> int:
     return depth
 
 
-def _enforceable(schema: Any) -> Any:
-    """A copy that allows nothing which the schema forbids."""
-    if isinstance(schema, list):
-        return list(map(_enforceable, schema))
-    if not isinstance(schema, dict):
-        return schema
-    copy = {}
-    for keyword, value in schema.items():
-        if keyword == "x-guidance":
-            _refuse(keyword, "its options could turn other keywords off")
-        elif keyword == "$schema" or (keyword == "uniqueItems" and value is False):
-            continue  # under an old draft's name, newer keywords would be ignored
-        elif keyword in _KEYED_BY_NAME and isinstance(value, dict):
-            value = {name: _enforceable(inner) for name, inner in value.items()}
-        elif keyword in ("const", "enum", "multipleOf"):
-            _require_exact(keyword, value)
-        elif keyword in _LOWER_BOUNDS + _UPPER_BOUNDS and isinstance(value, int | float):
-            # Bounds such as int64's are common. Narrowing one allows nothing new.
-            is_lower = keyword in _LOWER_BOUNDS
-            value = max(value, -EXACT_INTEGERS) if is_lower else min(value, EXACT_INTEGERS)
-            _require_exact(keyword, value)
-        elif keyword == "minProperties" and isinstance(value, int):
-            required = schema.get("required")
-            if value > 1 + len(set(map(str, required)) if isinstance(required, list) else ()):
-                _refuse(keyword, "keys beyond the required ones could repeat")
-        elif keyword not in _ANNOTATIONS:
-            value = _enforceable(value)
-        copy[keyword] = value
-    return copy
-
-
-def _require_exact(keyword: str, value: Any) -> None:
-    if isinstance(value, dict | list):
-        for inner in _values(value):
-            _require_exact(keyword, inner)
-    elif isinstance(value, int | float) and abs(value) > EXACT_INTEGERS:
-        _refuse(keyword, "it holds a number beyond 2**53")
-
-
 def _values(container: dict[str, Any] | list[Any]) -> Any:
     return container.values() if isinstance(container, dict) else container
-
-
-def _refuse(keyword: str, reason: str) -> NoReturn:
-    raise ValueError(f"The schema's {keyword} cannot be enforced: {reason}.")
 
 
 def _refuse_constant(name: str) -> NoReturn:

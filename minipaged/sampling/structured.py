@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from minipaged import checks
-from minipaged.sampling.json_schema import schema_rule
+from minipaged.sampling.json_schema import Check, schema_check, schema_rule
 
 LONGEST_GRAMMAR = 2_000_000  # characters; room for the schemas of an answer and of its tools
 LONGEST_GBNF = 50_000  # it is converted in Python, which slows the engine's thread meanwhile
@@ -32,10 +32,23 @@ class StructuredOutputsParams:
         lark = _TO_LARK[given[0]](values[given[0]])
         checks.integer(f"The number of characters in {given[0]}", len(lark), 0, LONGEST_GRAMMAR)
         object.__setattr__(self, "_lark", lark)  # so a later change to the caller's dict is unseen
+        object.__setattr__(self, "_check", schema_check(self.json) if given == ["json"] else None)
 
 
 def lark_of(params: StructuredOutputsParams) -> str:
     return vars(params)["_lark"]
+
+
+def check_of(params: StructuredOutputsParams) -> Check | None:
+    """What a whole answer must pass, beyond its grammar."""
+    return vars(params)["_check"]
+
+
+def checked_grammar(lark: str, check: Check | None) -> StructuredOutputsParams:
+    """`check` is given an answer's whole text when it would end with "stop"."""
+    params = StructuredOutputsParams(grammar=lark)
+    object.__setattr__(params, "_check", check)
+    return params
 
 
 def with_response_format(response_format: Any, structured_outputs: Any) -> Any:

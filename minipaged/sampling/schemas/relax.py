@@ -1,0 +1,242 @@
+"""A schema in normal form becomes one that llguidance can make masks for.
+
+A keyword that llguidance lacks is rewritten in those that it has, if that is cheap, and is
+otherwise left to the check. So a mask may allow an answer that the schema forbids.
+"""
+
+import enum
+import json
+import math
+from collections import deque
+from typing import Any
+
+from minipaged.sampling.schemas import keywords, patterns
+from minipaged.sampling.schemas.logic import (
+    Logic,
+    all_of,
+    any_of,
+    is_other_than,
+    listed_keys,
+)
+from minipaged.sampling.schemas.normal_form import REFERENCE_PREFIX, Schema
+
+MOST_CASES = 32  # alternatives that stand for one schema's conditions
+MOST_RIVALS = 24  # branches of a `oneOf` that are compared in pairs
+
+Member = dict[str, Any]
+_IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentSchemas"}
+
+
+class Effort(enum.IntEnum):
+    """llguidance multiplies alternatives out, so a large schema may compile only with less."""
+
+    OUTLINE = 0  # of schemas that all apply to a value, only one is enforced
+    PLAIN = 1  # all are, but no conditions
+    FULL = 2
+
+
+def relax(root: dict[str, Any], effort: Effort) -> dict[str, Any]:
+    relaxer = _Relaxer(Logic(root["$defs"]), effort)
+    top = relaxer.relax({keyword: root[keyword] for keyword in root if keyword != "$defs"})
+    definitions = {}
+    while relaxer.undefined:
+        name, schema = relaxer.undefined.popleft()
+        definitions[name] = relaxer.expand(schema)
+    return {"allOf": [top], "$defs": definitions}
+
+
+class _Relaxer:
+    def __init__(self, logic: Logic, effort: Effort) -> None:
+        self.logic, self.effort = logic, effort
+        self.undefined: deque[tuple[str, Schema]] = deque()
+        self._names: dict[str, str] = {}
+
+    def relax(self, schema: Schema) -> Schema:
+        """A schema that combines others gets a definition, so that it may recur inside them."""
+        if isinstance(schema, bool) or not schema.keys() & _IN_PLACE:
+            return self.expand(schema)
+        if schema.keys() == {"anyOf"}:
+            return any_of(map(self.relax, schema["anyOf"]))
+        key = json.dumps(schema)
+        if key not in self._names:
+            self._names[key] = str(len(self._names))
+            self.undefined.append((self._names[key], schema))
+        return {"$ref": REFERENCE_PREFIX + self._names[key]}
+
+    def expand(self, schema: Schema, known: tuple[Member, ...] = ()) -> Schema:
+        """`known` apply to the same value, and are enforced elsewhere.
+
+        What a `$ref` names is copied in, as llguidance cannot combine with one that recurs.
+        """
+        if not known and isinstance(schema, dict) and schema.keys() == {"$ref"}:
+            schema = self.logic.target(schema["$ref"])
+            if isinstance(schema, dict) and schema.keys() in ({"$ref"}, {"anyOf"}):
+                return self.relax(schema)
+        members = self.logic.members(schema)
+        unions = [(k, each[k]) for each in members for k in ("anyOf", "oneOf") if k in each]
+        if self.effort is Effort.OUTLINE:
+            return self._outline(members, [branches for _, branches in unions])
+        members += self._limits_on_keys(members)
+        context = (*known, *members)
+        parts = [self._own_keywords(member) for member in members]
+        parts += [self._union(keyword, branches, context) for keyword, branches in unions]
+        if self.effort is Effort.FULL:
+            room = MOST_CASES // math.prod(len(branches) for _, branches in unions)
+            parts.append(self._cases(members, context, room))
+            if not unions and any(
+                each.keys() & {"minProperties", "maxProperties"} for each in members
+            ):
+                parts.append(keywords.key_sets(list(context)))
+        return all_of(parts)
+
+    def _outline(self, members: list[Member], unions: list[list[Schema]]) -> Schema:
+        fullest = max(members, key=lambda each: len(each.get("properties", ())), default={})
+        if unions and "properties" not in fullest:
+            return any_of(map(self.relax, unions[0]))
+        if "properties" not in fullest:
+            fullest = max(members, key=lambda each: len(each.keys() - _IN_PLACE), default={})
+        return self._own_keywords(fullest)
+
+    # One schema's own keywords
+
+    def _own_keywords(self, schema: Member) -> Schema:
+        own = {key: schema[key] for key in ("type", "const", "enum", "required") if key in schema}
+        for keyword in ("const", "enum"):
+            keywords.require_exact(keyword, own.get(keyword))
+        own |= self._for_objects(schema) | self._for_arrays(schema)
+        pieces = keywords.for_strings(schema) + keywords.for_numbers(schema)
+        if is_other_than(schema) and self.effort is Effort.FULL:
+            pieces.append(keywords.other_than(schema["not"]["enum"]))
+        if schema.get("uniqueItems") and "prefixItems" not in schema:
+            values = self.logic.values(schema.get("items", True))
+            if values is not None and self.effort is Effort.FULL:
+                pieces.append(keywords.distinct_arrays(schema, list(values.values())))
+        return all_of([own, *pieces])
+
+    def _for_arrays(self, schema: Member) -> Member:
+        own: Member = keywords.counts(schema, "minItems", "maxItems")
+        if "prefixItems" in schema:
+            own["prefixItems"] = list(map(self.relax, schema["prefixItems"]))
+        if "items" in schema:
+            own["items"] = self.relax(schema["items"])
+        elif "unevaluatedItems" in schema and not schema.keys() & {*_IN_PLACE, "contains"}:
+            own["items"] = self.relax(schema["unevaluatedItems"])
+        if "contains" in schema:
+            own["minItems"] = max(own.get("minItems", 0), int(schema.get("minContains", 1)))
+        return own
+
+    def _for_objects(self, schema: Member) -> Member:
+        own: Member = {}
+        if "properties" in schema:
+            own["properties"] = {
+                key: self.relax(each) for key, each in schema["properties"].items()
+            }
+        if "additionalProperties" in schema:
+            own["additionalProperties"] = self.relax(schema["additionalProperties"])
+        elif "unevaluatedProperties" in schema and not schema.keys() & _IN_PLACE:
+            own["additionalProperties"] = self.relax(schema["unevaluatedProperties"])
+        if not schema.get("patternProperties"):
+            return own
+
+        by_pattern: Member = {}
+        for pattern, inner in schema["patternProperties"].items():
+            options = [self.relax(inner)]
+            if not patterns.is_regular(pattern):  # the mask's pattern matches other keys too
+                options.append(bool(own.get("properties")) or own.get("additionalProperties", True))
+            wider = patterns.for_masks(pattern)[0]
+            by_pattern[wider] = any_of([*options, by_pattern.get(wider, False)])
+        # llguidance refuses patterns that overlap, so those become one.
+        merged = {"|".join(f"(?:{each})" for each in by_pattern): any_of(by_pattern.values())}
+        for candidate in (by_pattern, merged):
+            keys_only = {"type": "object", "patternProperties": dict.fromkeys(candidate, True)}
+            if keywords.compiles(keys_only):
+                return own | {"patternProperties": candidate}
+        return own | {"additionalProperties": True}
+
+    def _limits_on_keys(self, members: list[Member]) -> list[Member]:
+        """`propertyNames` and `unevaluatedProperties: false`, as closed objects."""
+        limits: list[Member] = []
+        for member in members:
+            if member.get("unevaluatedProperties") is False and member.keys() & _IN_PLACE:
+                inside = self._all_in_place(member)
+                if all(_evaluates_only_listed_keys(each) for each in inside):
+                    limits.append({"properties": dict.fromkeys(listed_keys(inside), True)})
+            if "propertyNames" not in member:
+                continue
+            names = {"allOf": [member["propertyNames"], {"type": "string"}]}
+            if (values := self.logic.values(names)) is not None:
+                limits.append({"properties": dict.fromkeys(values.values(), True)})
+            elif not any("patternProperties" in each for each in members):
+                found = filter(None, map(_key_pattern, self.logic.members(names)))
+                limits += [{"patternProperties": {each: True}} for each in list(found)[:1]]
+        return [each | {"additionalProperties": False} for each in limits]
+
+    def _all_in_place(self, schema: Schema) -> list[Member]:
+        """Every schema that may apply to the same value."""
+        found, to_do = {}, [schema]
+        while to_do:
+            for member in self.logic.members(to_do.pop(0)):
+                if id(member) not in found:
+                    found[id(member)] = member
+                    to_do += [*member.get("anyOf", ()), *member.get("oneOf", ())]
+                    to_do += [member.get(keyword, True) for keyword in ("if", "then", "else")]
+                    to_do += member.get("dependentSchemas", {}).values()
+        return list(found.values())
+
+    # Alternatives
+
+    def _union(self, keyword: str, branches: list[Schema], known: tuple[Member, ...]) -> Schema:
+        """A `oneOf` is an `anyOf` in which each branch rules out the others."""
+        if keyword == "oneOf" and (tag := self.logic.tag_of(branches)) is not None:
+            branches = [{"allOf": [each, {"required": [tag]}]} for each in branches]
+        elif keyword == "oneOf" and len(branches) <= MOST_RIVALS:
+            nots = [{"not": each} for each in branches]
+            branches = [
+                {"allOf": [each, *nots[:i], *nots[i + 1 :]]} for i, each in enumerate(branches)
+            ]
+        return any_of(self.expand(each, known) for each in branches)
+
+    def _cases(self, members: list[Member], known: tuple[Member, ...], room: int) -> Schema:
+        """The ways to meet the members' conditions: one option of each, with no contradiction."""
+        cases: list[list[Schema]] = [[]]
+        for options in (each for member in members for each in self._conditions(member, known)):
+            more = [
+                [*case, option]
+                for case in cases
+                for option in options
+                if self.logic.may_all_hold(*known, *case, option)
+            ]
+            if len(more) <= max(room, 1):
+                cases = more
+        return any_of(all_of(self.expand(each, known) for each in case) for case in cases)
+
+    def _conditions(self, schema: Member, known: tuple[Member, ...]) -> list[list[Schema]]:
+        """Each condition is a list of options, of which one must hold."""
+        conditions = []
+        needs = [(key, {"required": v}) for key, v in schema.get("dependentRequired", {}).items()]
+        for key, needed in [*needs, *schema.get("dependentSchemas", {}).items()]:
+            present = {"type": "object", "required": [key]}
+            conditions.append([{"properties": {key: False}}, all_of([present, needed])])
+        if "if" in schema and schema.keys() & {"then", "else"}:
+            opposite = any_of(self.logic.opposites(schema["if"]))
+            then, otherwise = schema.get("then", True), schema.get("else", True)
+            conditions.append([all_of([schema["if"], then]), all_of([opposite, otherwise])])
+        forbidden = False if is_other_than(schema) else schema.get("not", False)
+        if forbidden is not False and self.logic.may_all_hold(*known, forbidden):
+            conditions.append(self.logic.opposites(forbidden))
+        return conditions
+
+
+def _evaluates_only_listed_keys(schema: Member) -> bool:
+    others = [schema.get(key, False) for key in ("additionalProperties", "unevaluatedProperties")]
+    return "patternProperties" not in schema and all(each is False for each in others)
+
+
+def _key_pattern(names: Member) -> str | None:
+    if "pattern" in names:
+        return names["pattern"]
+    if str(names.get("format")).startswith("uuid"):
+        return keywords.FORMAT_PATTERNS.get(names["format"], [None])[0]
+    if lengths := keywords.counts(names, "minLength", "maxLength"):
+        return rf"^[\s\S]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$"
+    return None
