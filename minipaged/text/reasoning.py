@@ -50,3 +50,8 @@ def thinking_after(prompt: str, prefill: str, tags: ThinkTags) -> Thinking:
     if prompt.rstrip().endswith(tags.opening):
         return Thinking.OPEN
     return Thinking.NONE if prompt.rstrip().endswith(tags.closing) else Thinking.OPTIONAL
+
+
+def first_tag(opening: str) -> str:
+    """What may have a token of its own. Gemma's `<|channel>thought` is a tag and a word."""
+    return "".join(opening.partition(">")[:2])

@@ -50,11 +50,14 @@ class ReplyParser:
             self._splitter = CallSplitter(reply.tool_format, not reply.has_constrained_answer)
         self._delta = Delta()
         self._held_space = ""  # it is dropped if only calls lie beyond it
+        self._calls: list[ToolCall] = []  # not yet handed out
         self._has_content = self._has_call = False
 
     def feed(self, text: str, is_last: bool) -> Delta:
         delta = self._delta = Delta()
         self._read(text, is_last)
+        if is_last or not self._reply.is_constrained:  # else its schema has yet to be checked
+            delta.tool_calls, self._calls = self._calls, []
         if is_last and not self._has_call:
             delta.content += self._held_space
         return delta
@@ -97,7 +100,7 @@ class ReplyParser:
             return False
         for call in calls:
             if offer.is_parallel or not self._has_call:
-                self._delta.tool_calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", call))
+                self._calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", call))
             self._has_call = True
         return True
 

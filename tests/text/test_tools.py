@@ -276,6 +276,16 @@ def test_an_answer_that_begins_like_reasoning_is_still_the_answer(llm, text):
     assert (output.reasoning, output.content) == (None, text)
 
 
+def test_a_strict_call_is_not_handed_out_before_the_reply_can_be_checked():
+    for strict in (False, True):
+        parser = parser_for(
+            reply_in("hermes")._replace(offer=read_offer(tools(strict), None, True))
+        )
+        early, late = parser.feed(HERMES([DIE]), False), parser.feed("", True)
+        assert plain((late if strict else early).tool_calls) == [DIE]
+        assert (early if strict else late).tool_calls == []
+
+
 def test_numbers_in_arguments_stay_as_written(llm):
     arguments = '{"a": [1e999, 12345678901234567.89, -0], "b": {"c": null}}'
     text = HERMES([("f", "?")]).replace('"?"', arguments)
@@ -411,6 +421,23 @@ def named(name, **fields):
 
 
 UNIQUE = {"type": "array", "uniqueItems": True}
+ELSEWHERE = {"$ref": "other.json"}
+
+
+@pytest.mark.parametrize("before", ["", "<think>Hm.</think>\n\n"])
+@pytest.mark.parametrize(("tags", "finish_reason"), [([1, 2], "stop"), ([1, 1], "error")])
+def test_what_no_mask_can_enforce_is_checked_at_the_end(llm, before, tags, finish_reason):
+    call = before + HERMES([("tag", {"tags": tags})])
+    for options in (
+        {"text": call, "tools": [function("tag", True, tags=UNIQUE)]},
+        {"text": call, "tools": [function("tag", tags=UNIQUE)], "tool_choice": "tag"},
+        {"text": f"{before}{tags}", "constraint": {"json": UNIQUE}},
+        {"text": f"{before}{tags}", "constraint": {"json": UNIQUE}, "tools": tools()},
+    ):
+        output = saying(llm, template="may think", **options)
+        assert (output.text, output.finish_reason) == (options["text"], finish_reason)
+        assert bool(output.tool_calls) == (options["text"] == call and finish_reason == "stop")
+    assert saying(llm, call, tools=[function("tag", tags=UNIQUE)]).finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -427,8 +454,8 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"tools": [named("a")[0] | {"strict": "yes"}]}, "strict"),
         ({"tools": named("a") * 2}, "Two tools"),
         ({"tools": [function(f"f{i}") for i in range(257)]}, "256"),
-        ({"tools": [*tools(), function("tag", True, tags=UNIQUE)]}, "Tool 'tag'"),
-        ({"tools": [function("tag", tags=UNIQUE)], "tool_choice": "required"}, "uniqueItems"),
+        ({"tools": [*tools(), function("tag", True, tags=ELSEWHERE)]}, "Tool 'tag'"),
+        ({"tools": [function("tag", tags=ELSEWHERE)], "tool_choice": "required"}, "other.json"),
         ({"tools": tools(), "tool_choice": "missing"}, "tool_choice"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": tools(), "parallel_tool_calls": 1}, "parallel_tool_calls"),
