@@ -23,6 +23,8 @@ class SpeculatingEngine(Engine):
     ) -> None:
         super().__init__(validator, scheduler, runner)
         self.speculator = speculator
+        # Of this step's drafts, for listeners. A stop string can leave right guesses unused.
+        self.num_right_guesses: dict[Sequence, int] = {}
         self._draft_models = [
             each for each in speculator.proposers if isinstance(each, DraftModelProposer)
         ]
@@ -36,10 +38,11 @@ class SpeculatingEngine(Engine):
         except BaseException:
             self.speculator.roll_back()
             raise
-        verified = {}
+        verified, self.num_right_guesses = {}, {}
         for owner, samples in result.samples.items():
             if isinstance(owner, Draft):
-                verified[self.branches[owner.sequence]] = owner.verify(samples)
+                kept = verified[self.branches[owner.sequence]] = owner.verify(samples)
+                self.num_right_guesses[owner.sequence] = len(kept) - 1
             else:
                 verified[owner] = samples
         return StepResult(result.prompt_logprobs, verified)

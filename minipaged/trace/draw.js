@@ -67,7 +67,8 @@ function drawRequest(stage, trace, frame, host, row, links) {
 function drawDraft(parent, row) {
   const draft = add(parent, "div", "draft");
   add(draft, "small", "", "draft");
-  row.draft.forEach((label, i) => add(draft, "span", `token ${i < row.accepted ? "accepted" : "rejected"}`, label));
+  const fate = (i) => (i < row.accepted ? "accepted" : i < row.accepted + row.unused ? "unused" : "rejected");
+  row.draft.forEach((label, i) => add(draft, "span", `token ${fate(i)}`, label));
 }
 
 // `holders` are the links to this block.

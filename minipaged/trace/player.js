@@ -20,7 +20,11 @@ function show(index) {
   add(byId("sentence"), "span", "", rest);
   drawFrame(byId("stage"), trace, trace.frames[current], blockIds);
   if (current === last) pause();
-  // For a page that embeds the player, and wants to fit its frame.
+  reportHeight();
+}
+
+// For a page that embeds the player, and wants to fit its frame.
+function reportHeight() {
   parent.postMessage({ playerHeight: Math.ceil(document.documentElement.offsetHeight) }, "*");
 }
 
@@ -48,6 +52,7 @@ const occurs = {
   copy: trace.frames.some((frame) => frame.moves.some(([kind]) => kind === "copy")),
   preemption: trace.frames.some((frame) => frame.sentence.includes("youngest")),
   draft: trace.frames.some((frame) => frame.rows.some((row) => row.draft.length > 0)),
+  unused: trace.frames.some((frame) => frame.rows.some((row) => row.unused > 0)),
   held: trace.frames.some((frame) => frame.rows.some((row) => row.state === "held")),
 };
 for (const entry of document.querySelectorAll("[data-if]")) entry.hidden = !occurs[entry.dataset.if];
@@ -65,5 +70,8 @@ document.onkeydown = (event) => {
     jump(current + move);
   }
 };
-window.onresize = () => show(current);
+// Arrows are measured, so they are drawn again when the width changes. A notebook loads the player
+// before it has any width, and that first change is no resize event.
+new ResizeObserver(() => show(current)).observe(byId("controls"));
+window.onresize = reportHeight;
 show(0);

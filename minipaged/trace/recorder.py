@@ -180,12 +180,15 @@ class Recorder:
             row.host_stored = self.blocks.swapped[sequence].num_computed
         if chunk and chunk.draft_ids:
             from minipaged.speculation.draft import common_length
+            from minipaged.speculation.engine import SpeculatingEngine
             from minipaged.text.token_texts import token_labels
 
+            assert isinstance(self.engine, SpeculatingEngine)
             first, draft_ids = chunk.start + 1, list(chunk.draft_ids)
             guessed = sequence.token_ids[:first] + draft_ids
             row.draft = token_labels(choice.request.tokenizer, guessed)[first:]
             row.accepted = common_length(draft_ids, sequence.token_ids[first:])
+            row.unused = self.engine.num_right_guesses[sequence] - row.accepted
         return row
 
     def _why_waiting(self, event: "Stepped", rows: list[Row]) -> str:
@@ -246,12 +249,15 @@ def _describe_new_block(
 
 
 def _describe_draft(name: str, row: Row, chunk: "Chunk", block_size: int) -> Iterator[str]:
-    rejected = len(row.draft) - row.accepted
-    verdict = f"accepts {row.accepted} and rejects {rejected}"
-    if not (rejected and row.accepted):
+    right = row.accepted + row.unused
+    rejected = len(row.draft) - right
+    verdict = f"accepts {right} and rejects {rejected}"
+    if not (rejected and right):
         verdict = f"{'rejects' if rejected else 'accepts'} {'all' if len(row.draft) > 1 else 'it'}"
     size, gained = _count(len(row.draft), "token"), _count(row.known - chunk.start - 1, "token")
     yield f"{name} verifies a draft of {size}, {verdict}, and gains {gained}"
+    if row.unused:
+        yield f"{name}'s answer ends there, which leaves {_count(row.unused, 'right token')} unused"
     for logical in range(chunk.start // block_size + 1, len(row.table)):
         fate = "" if logical * block_size < row.known else ", and will give it back"
         yield f"{name} takes block {row.table[logical]} for the draft{fate}"

@@ -40,7 +40,8 @@ class Row:
     host_table: list[int] = field(default_factory=list)  # if it is swapped out
     host_stored: int = 0  # the tokens whose K/V is there
     draft: list[str] = field(default_factory=list)  # labels of the tokens guessed in this step
-    accepted: int = 0  # the first so many of them were right
+    accepted: int = 0  # the first so many of them were right, and joined the answer
+    unused: int = 0  # the next so many were right too, but the answer had ended
 
 
 @dataclass

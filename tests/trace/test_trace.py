@@ -11,7 +11,9 @@ from minipaged.cli import app
 from minipaged.engine.scheduler import Scheduler
 from minipaged.trace import record
 from minipaged.trace.trace import MAX_HEIGHT, letter
-from support.harness import drain, greedy, harsh_llm
+from support.harness import drain, generate, greedy, harsh_llm
+from support.servers import wait_until
+from support.speculating import scripted_llm
 
 MARKUP = "</script><img src=x onerror=alert(1)>/*draw.js*/"
 SLATE = "rgb(74, 74, 104)"
@@ -33,6 +35,18 @@ def sharing(tiny_folder):
         llm.generate("hello", SamplingParams(n=3, seed=0, max_tokens=8))
         llm.beam_search("hi", BeamSearchParams(beam_width=3, max_tokens=6))
     return trace, llm
+
+
+@pytest.fixture(scope="module")
+def stopped_in_a_draft(tiny_folder):
+    """The draft has four right guesses and a wrong one. The second ends a stop string."""
+    letters = {"logit_bias": dict.fromkeys(range(66, 90), 50), "frequency_penalty": 2}
+    answer = generate(harsh_llm(tiny_folder), "hello", greedy(12, **letters))
+    llm = scripted_llm(tiny_folder, [*answer.token_ids[:5], 2], block_size=4, num_blocks=8)
+    with record(llm) as trace:
+        stopped = generate(llm, "hello", greedy(12, stop=answer.text[1:3], **letters))
+    assert stopped.token_ids == answer.token_ids[:3]
+    return trace
 
 
 def test_frames_are_the_engines_own_steps(recording):
@@ -197,6 +211,16 @@ def test_forks_copies_and_swaps_are_told(sharing):
         assert phrase in sentences
 
 
+def test_right_guesses_after_a_stop_string_are_told_as_unused(stopped_in_a_draft):
+    frame = stopped_in_a_draft.frames[1]
+    (row,) = frame.rows
+    assert (len(row.draft), row.accepted, row.unused) == (5, 2, 2)
+    assert frame.sentence.startswith(
+        "A verifies a draft of 5 tokens, accepts 4 and rejects 1, and gains 2 tokens. "
+        "A's answer ends there, which leaves 2 right tokens unused."
+    )
+
+
 def test_letters_go_on_after_z():
     assert [letter(n) for n in (0, 25, 26, 27, 702)] == ["A", "Z", "AA", "AB", "AAA"]
 
@@ -322,6 +346,58 @@ def test_it_fits_a_phone_and_its_iframe(recording, sharing, page, tmp_path):
         assert page.locator(".blocks").first.bounding_box()["width"] > 350
         height = int(re.search(r'height="(\d+)"', trace._repr_html_())[1])
         assert 0.7 * height < largest(trace, 800, "Height") <= height < MAX_HEIGHT
+
+
+@pytest.mark.browser
+def test_unused_guesses_are_not_struck_out(stopped_in_a_draft, page):
+    def marks():
+        page.keyboard.press("ArrowRight")
+        return page.eval_on_selector_all(".draft .token", "all => all.map(e => e.classList[1])")
+
+    html = stopped_in_a_draft.to_html()
+    page.set_content(html)
+    assert marks() == ["accepted"] * 2 + ["unused"] * 2 + ["rejected"]
+    lines = "all => all.map(each => getComputedStyle(each).textDecorationLine)"
+    assert page.eval_on_selector_all(".draft .unused", lines) == ["none"] * 2
+    assert "unused" in page.inner_text(".legend")
+
+    page.reload()
+    page.set_content(re.sub(r',"unused":\d+', "", html))  # format 1 does not require that field
+    assert marks() == ["accepted"] * 2 + ["rejected"] * 3
+    assert "unused" not in page.inner_text(".legend")
+
+
+@pytest.mark.browser
+def test_the_controls_stay_in_view_on_a_phone(sharing, page):
+    page.set_viewport_size({"width": 375, "height": 400})
+    page.set_content(sharing[0].to_html())
+    page.evaluate("show(3), scrollTo(0, 250)")
+    assert page.evaluate("scrollY") == 250
+    for control in ("#play", "#back", "#forward", "#slider"):
+        box = page.locator(control).bounding_box()
+        centre = [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2]
+        on_top = page.evaluate("([x, y]) => document.elementFromPoint(x, y)?.id", centre)
+        assert f"#{on_top}" == control
+
+
+@pytest.mark.browser
+def test_a_player_that_loads_without_a_size_gets_its_arrows(recording, page):
+    """As in JupyterLab. Then it is made narrower, as a scroll bar would, with no resize event."""
+    trace, _ = recording
+    page.set_content(f"<div hidden>{trace._repr_html_()}</div>")
+    player = page.frames[1]
+    player.wait_for_selector(".arrow", state="attached")
+    arrow_meets_its_block = f"""() => {{
+        const arrow = document.querySelector(".arrow");
+        const tip = arrow.getPointAtLength(arrow.getTotalLength());
+        const block = document.querySelectorAll(".physical")[{trace.frames[0].rows[0].table[0]}];
+        const [from, to] = [stage, block].map(each => each.getBoundingClientRect());
+        return to.width > 0 && Math.abs(from.y + tip.y - to.y) < 10;
+    }}"""
+    page.evaluate("document.querySelector('div').hidden = false")
+    wait_until(lambda: player.evaluate(arrow_meets_its_block), 20)
+    player.evaluate("document.body.style.width = '200px'")
+    wait_until(lambda: player.evaluate(arrow_meets_its_block), 20)
 
 
 @pytest.mark.browser
