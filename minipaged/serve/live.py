@@ -3,7 +3,6 @@
 import json
 from collections import OrderedDict
 from importlib.resources import files
-from itertools import chain, islice
 from typing import Any
 
 from minipaged.engine.engine import Engine
@@ -25,61 +24,84 @@ def live_page() -> str:
 
 
 class PoolView:
-    """Of a large pool, it shows the blocks that were held most recently."""
+    """The picture has a fixed number of places. A block keeps its place until another needs it."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.blocks = engine, engine.scheduler.blocks
         count = min(
             self.blocks.pool.num_blocks, MOST_SLOTS_DRAWN // max(16, self.blocks.block_size)
         )
-        self.shown = OrderedDict.fromkeys(reversed(range(count)))  # least recently held first
+        # Block -> place, with the least recently held block first.
+        self.places = OrderedDict((block, block) for block in reversed(range(count)))
         self.colours: dict[int, int] = {}  # by the id of a sequence, which keeps none alive
         self.sequences_seen = 0
-        self.viewers: OrderedDict[str, Sequence] = OrderedDict()  # by request id
+        self.viewers: dict[str, Sequence] = {}  # by request id
 
     def remember(self, request_id: str, sequence: Sequence) -> None:
         """A page's sequence is kept after its answer, so that its cached blocks can be found."""
         if request_id.startswith(PAGE_PREFIX):
             self.viewers[request_id] = sequence
-            if len(self.viewers) > MOST_VIEWERS:
-                self.viewers.popitem(last=False)
-
-    def _blocks_of(self, viewer: str) -> list[int]:
-        if (sequence := self.viewers.get(viewer)) is None:
-            return []
-        return sequence.block_table or [hit.block for hit in self.blocks.find_prefix(sequence)[0]]
+            for older in list(self.viewers)[:-MOST_VIEWERS]:
+                if self.viewers[older] not in self.engine.branches:  # it has ended
+                    del self.viewers[older]
 
     def snapshot(self, viewer: str = "") -> dict[str, Any]:
-        """Call between steps. The viewer's own blocks are the first to be shown."""
-        pool, running, count = self.blocks.pool, self.engine.scheduler.running, len(self.shown)
-        stats = self.engine.stats()
-        own = self._blocks_of(viewer)
-        held = dict.fromkeys(chain(own, *(sequence.block_table for sequence in running)))
-        for block in islice(held, count):
-            self.shown[block] = self.shown.pop(block, None)
-        while len(self.shown) > count:
-            self.shown.popitem(last=False)
+        """Call between steps."""
+        self._place_held_blocks()
+        pool, stats = self.blocks.pool, self.engine.stats()
+        sequence = self.viewers.get(viewer, Sequence([]))
+        hits, _ = self.blocks.find_prefix(sequence)
+        cached = [
+            block
+            for block in self.places
+            if block in self.blocks.cache and not pool.reference_count(block)
+        ]
+        return {
+            "block_size": self.blocks.block_size,
+            "num_blocks": pool.num_blocks,
+            "num_held": pool.num_used,
+            "num_cached": len(pool._idle),
+            "running": stats.running,
+            "waiting": stats.waiting,
+            "blocks": sorted(self.places, key=self.places.__getitem__),
+            "references": {block: pool.reference_count(block) for block in self.places},
+            "cached": cached,
+            "links": self._links(),
+            # The viewer's: the blocks that it holds, and the cached ones that begin its next turn.
+            "own": [block for block in sequence.block_table if block in self.places],
+            "reusable": [hit.block for hit in hits if hit.block in cached],
+            "is_queued": sequence in self.engine.scheduler.waiting,
+        }
 
+    def _place_held_blocks(self) -> None:
+        """If they do not all fit, the pages' blocks come first, and then those that have a place.
+
+        The order is the same for every viewer, or two would take turns to move each other's.
+        """
+        # Of a copy, because `remember` runs on another thread.
+        shortest_first = sorted(self.viewers.copy().values(), key=len)
+        of_pages = [block for sequence in shortest_first for block in sequence.block_table]
+        placed = [block for block in self.places if self.blocks.pool.reference_count(block)]
+        held = [block for each in self.engine.scheduler.running for block in each.block_table]
+        wanted = list(dict.fromkeys(of_pages + placed + held))[: len(self.places)]
+        for block in wanted:
+            if block in self.places:
+                self.places.move_to_end(block)
+        for block in wanted:
+            if block not in self.places:
+                _, self.places[block] = self.places.popitem(last=False)
+
+    def _links(self) -> list[dict[str, Any]]:
+        """From sequences to their blocks, as `drawPool` in draw.js takes them."""
         colours, self.colours = self.colours, {}
         links = []
-        for sequence in running:
+        for sequence in self.engine.scheduler.running:
             self.sequences_seen += id(sequence) not in colours
             number = self.colours[id(sequence)] = colours.get(id(sequence), self.sequences_seen)
             row = {"request": number, "stored": sequence.num_computed}
             links += [
                 {"row": row, "logical": logical, "physical": block}
                 for logical, block in enumerate(sequence.block_table)
-                if block in self.shown
+                if block in self.places
             ]
-        return {
-            "block_size": self.blocks.block_size,
-            "num_blocks": pool.num_blocks,
-            "held": pool.num_used,
-            "running": stats.running,
-            "waiting": stats.waiting,
-            "blocks": sorted(self.shown),
-            "references": {block: pool.reference_count(block) for block in self.shown},
-            "cached": [block for block in self.shown if block in self.blocks.cache],
-            "own": [block for block in own if block in self.shown],
-            "links": links,
-        }
+        return links

@@ -1,5 +1,7 @@
 """The page at `/`, in Chromium."""
 
+import os
+import re
 import shutil
 import signal
 
@@ -15,6 +17,24 @@ pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)></p><b>bold</b>"
 LEGEND = ["Yours", "1 ref", "2 or more refs", "Cached", "Free"]
+LOOPBACK = "http://127.0.0.1:"
+KEY = "sesame"
+
+# In place of the model: the page reads what a test passes to `write`.
+SCRIPTED_CHAT = """() => {
+    const realFetch = fetch;
+    Object.assign(window, {bodies: [], cancelled: 0});
+    window.fetch = async (path, request) => {
+        if (!path.endsWith("chat/completions")) return realFetch(path, request);
+        bodies.push(JSON.parse(request.body));
+        const start = stream => {
+            window.write = chunk => stream.enqueue(`data: ${JSON.stringify(chunk)}\\n\\n`);
+            request.signal.onabort = () => stream.error(request.signal.reason);
+        };
+        const text = new ReadableStream({start, cancel: () => void cancelled++});
+        return new Response(text.pipeThrough(new TextEncoderStream()));
+    };
+}"""
 
 
 @pytest.fixture
@@ -26,6 +46,38 @@ def expect():
 
 
 @pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert path, "Install Chromium, or set CHROMIUM to its path."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def new_page(browser):
+    """Each is another viewer's. None may raise an error, or call anything but loopback."""
+    pages, problems = [], []
+
+    def new_page():
+        pages.append(page := browser.new_page())
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda r: r.url.startswith(LOOPBACK) or problems.append(r.url))
+        return page
+
+    yield new_page
+    for page in pages:
+        page.close()
+    assert problems == []
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()
+
+
+@pytest.fixture(scope="module")
 def talker(tiny_folder, tmp_path_factory):
     """A model that never ends its turn, since its tokenizer has no end token."""
     folder = shutil.copytree(tiny_folder, tmp_path_factory.mktemp("talker") / "model")
@@ -33,10 +85,61 @@ def talker(tiny_folder, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def shared_server(talker):
+    with gated_server(talker, num_blocks=271, key=KEY) as server:
+        slow_motion(server)
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Idle, with nothing cached, and at full speed until its gate is cleared."""
+    shared = shared_server.llm.shared
+    shared_server.gate.set()
+    wait_until(lambda: not shared.engine.requests)
+    shared.between_steps_and_wait(shared.engine.reset_prefix_cache)
+    return shared_server
+
+
 def slow_motion(server, seconds=0.1):
     """Until the gate is set."""
     listeners = server.llm.shared.engine.listeners
     listeners[listeners.index(server.gate)] = lambda _: server.gate.wait(seconds)
+
+
+def enter_key(page, key):
+    page.fill("#key", key)
+    page.keyboard.press("Enter")
+
+
+def visit(page, server):
+    page.goto(server.url)
+    enter_key(page, KEY)
+    page.wait_for_selector("#stage .physical")
+
+
+def wait_for_a_redraw(page):
+    """Polls run one at a time, so the second of these begins after the first is drawn."""
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: "/pool" in request.url)
+
+
+def write(page, finish_reason=None, **delta):
+    chunk = {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
+    page.evaluate("chunk => write(chunk)", chunk)
+
+
+def finish(page, reason, num_tokens):
+    write(page, reason)
+    usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 0}}
+    page.evaluate("usage => write({usage})", usage | {"completion_tokens": num_tokens})
+
+
+def history_sent_with(page, text):
+    with page.expect_request("**/chat/completions") as sent:
+        say(page, text)
+    return [message["content"] for message in sent.value.post_data_json["messages"]]
 
 
 def say(page, text):
@@ -61,12 +164,10 @@ def test_a_key_a_chat_and_markup_that_stays_text(tiny_folder, page, expect):
         expect(page.locator("#problem")).to_contain_text("needs its API key")
         assert page.locator("#stage .physical").count() == 0
         for wrong in ("open", "ｓｅｓａｍｅ"):
-            page.fill("#key", wrong)
-            page.keyboard.press("Enter")
+            enter_key(page, wrong)
             expect(page.locator("#problem")).to_have_text("That key was refused.")
         assert server.metric("request_refusals_total") == 2  # it does not keep trying
-        page.fill("#key", "sesame")
-        page.keyboard.press("Enter")
+        enter_key(page, "sesame")
         expect(page.locator("#model")).to_have_text(MARKUP)
         page.fill("#prompt", MARKUP)
         page.keyboard.press("Enter")
@@ -86,7 +187,7 @@ def test_a_burst_fills_the_pool_and_shows_no_strangers_text(tiny_folder, page, e
         assert "xyzzy" not in page.content() + server.call("/pool").text
         server.gate.set()
         expect(page.locator("#outcome")).to_contain_text("768 new tokens", timeout=60_000)
-        expect(page.locator("#load")).to_contain_text("0 of 100 in use")
+        expect(page.locator("#totals")).to_contain_text("0 of 100 in use")
         assert stranger.getresponse().status == 200
 
 
@@ -107,14 +208,14 @@ def test_the_viewers_blocks_stand_out_in_repeated_bursts(talker, page, expect):
             len(others := colours(page, "#stage .held:not(.own) .stored")) > 3 and own not in others
         )
         assert page.locator("#legend strong").all_inner_texts() == [f"{name}: " for name in LEGEND]
-        seen = page.text_content("#load")
-        expect(page.locator("#load")).not_to_have_text(seen)  # it is still live
+        seen = page.text_content("#totals")
+        expect(page.locator("#totals")).not_to_have_text(seen)  # it is still live
         server.gate.set()
         expect(page.locator("#burst")).to_be_enabled()
         expect(page.locator("#load")).to_contain_text("0 running")
-        assert page.locator("#stage .own.cached").count() == (38 + 255) // 16
+        assert page.locator("#stage .reusable.cached").count() == (38 + 255) // 16
         page.click("#clear")
-        expect(page.locator("#stage .own")).to_have_count(0)
+        expect(page.locator("#stage .own, #stage .reusable")).to_have_count(0)
 
 
 def test_stop_keeps_the_conversation_and_scrolling_up_is_respected(talker, page, expect):
@@ -138,6 +239,154 @@ def test_stop_keeps_the_conversation_and_scrolling_up_is_respected(talker, page,
         before = len(answer.text_content())
         wait_until(lambda: len(answer.text_content()) > before + 5)
         assert page.evaluate("log.scrollTop") == 0
+
+
+def test_blocks_stay_put_and_the_totals_count_the_whole_pool(server, page, expect):
+    picture = """[...document.querySelectorAll("#stage .physical")].map(block =>
+        [block.firstChild.textContent, block.offsetLeft, block.offsetTop])"""
+    visit(page, server)
+    pictures = [page.evaluate(picture)]
+    for _ in range(3):
+        server.gate.clear()
+        page.click("#burst")
+        expect(page.locator("#load")).to_contain_text("12 running")
+        pictures.append(page.evaluate(picture))
+        server.gate.set()
+        expect(page.locator("#outcome")).to_contain_text("768 new tokens")
+        wait_for_a_redraw(page)
+        pictures.append(page.evaluate(picture))
+    places = {(block, x, y) for each in pictures for block, x, y in each}
+    assert len(places) == len({block for block, _, _ in places}) > 128
+
+    blocks = server.llm.shared.engine.scheduler.blocks
+    cached = sum(block in blocks.cache for block in range(271))
+    totals = f"0 of 271 in use, {cached} cached, {271 - cached} free"
+    assert 128 < cached < 271 and totals in page.text_content("#totals")
+    whole, free = (page.locator(part).bounding_box()["width"] for part in ("#bar", "#bar-free"))
+    assert free / whole == pytest.approx(1 - cached / 271, abs=0.01)
+
+
+def test_a_second_viewer_learns_nothing_of_the_first_and_holds_none_of_its_blocks(
+    server, new_page, expect
+):
+    first, second = new_page(), new_page()
+    visit(first, server)
+    visit(second, server)
+    say(first, secret := "My PIN is 4711, and my name is xyzzy.")
+    expect(first.locator("#log .note")).to_be_visible()
+    server.gate.clear()
+    say(second, secret)
+    expect(second.locator("#stage .own").first).to_contain_text("yours")
+    wait_for_a_redraw(first)
+    assert first.locator("#stage .held").count() > 2
+    assert first.locator("#stage .own").count() == 0
+    assert "yours" not in first.text_content("#stage")
+    server.gate.set()
+    expect(second.locator("#log .note")).to_contain_text(", 0 of them from cached blocks")
+    say(second, "And now?")  # a viewer's own next turn does find them
+    expect(second.locator("#log .note").nth(1)).to_contain_text(re.compile(r", [1-9]\d+ of them"))
+
+
+def test_the_errors_of_a_wrong_key_go_with_it(server, page, expect):
+    page.goto(server.url)
+    enter_key(page, "wrong")
+    page.click("#burst")
+    say(page, "Hello")
+    for part in ("#problem", "#outcome", "#log"):
+        expect(page.locator(part)).to_have_text("That key was refused.")
+    enter_key(page, KEY)
+    page.wait_for_selector("#stage .physical")
+    assert "refused" not in page.inner_text("body")
+    expect(page.locator("#prompt")).to_have_value("Hello")
+    expect(page.locator("#prompt")).to_be_focused()
+
+
+def test_a_late_refusal_of_the_old_key_does_not_count_against_the_new(server, page, expect):
+    delayed = []
+    page.route("**/v1/completions", lambda route: delayed.append(route), times=1)
+    page.goto(server.url)
+    page.click("#burst")
+    enter_key(page, KEY)
+    page.wait_for_selector("#stage .physical")
+    delayed[0].continue_()
+    expect(page.locator("#outcome")).to_contain_text("768 new tokens")
+    expect(page.locator("#unlock")).to_be_hidden()
+
+
+def test_a_waiting_message_says_so_and_a_stop_takes_it_back(server, page, expect):
+    visit(page, server)
+    server.gate.clear()
+    bodies = [{"prompt": letter * 1600, "max_tokens": 440} for letter in "ab"]  # 101 blocks each
+    strangers = [server.send_only(body) for body in bodies]
+    expect(page.locator("#load")).to_contain_text("2 running")
+    say(page, long := "c" * 1800)  # 114 blocks
+    expect(page.locator(".status")).to_contain_text("Waiting in the queue")
+    page.keyboard.type("more")
+    page.click("#stop")
+    expect(page.locator("#log")).to_contain_text("Your message is back in the box")
+    assert page.locator(".user, .status").count() == 0
+    page.keyboard.type("!")
+    assert page.input_value("#prompt") == f"{long} more!"
+    for stranger in strangers:
+        stranger.close()
+    assert history_sent_with(page, "Hi") == page.locator(".user").all_inner_texts() == ["Hi"]
+    assert "Stopped" not in page.inner_text("#log")
+
+
+def test_focus_and_selection_are_kept(server, page, expect):
+    select = "part => getSelection().selectAllChildren(document.querySelector(part))"
+    visit(page, server)
+    page.evaluate(SCRIPTED_CHAT)
+    for part in ("#model", "#totals", "#stage .physical"):
+        page.evaluate(select, part)
+        selected = page.evaluate("getSelection().toString()")
+        wait_for_a_redraw(page)
+        assert page.evaluate("getSelection().toString()") == selected != ""
+    page.fill("#prompt", "Hi")
+    page.press("#send", "Enter")
+    expect(page.locator("#prompt")).to_be_focused()
+    write(page, content="First")
+    expect(page.locator(".assistant")).to_have_text("First")
+    page.evaluate(select, ".assistant")
+    write(page, content=" second")
+    finish(page, "stop", 2)
+    expect(page.locator("#log .note")).to_be_visible()
+    assert page.evaluate("getSelection().toString()") == "First"
+    page.press("#burst", "Enter")
+    expect(page.locator("#outcome")).to_contain_text("768 new tokens")
+    expect(page.locator("#burst")).to_be_focused()
+
+
+def test_a_thought_is_shown_has_room_and_stays_out_of_the_history(server, page, expect):
+    visit(page, server)
+    page.evaluate(SCRIPTED_CHAT)
+    say(page, "Can I cross?")
+    write(page, role="assistant", content="")
+    expect(page.locator(".status")).to_have_text("Waiting for the first token...")
+    write(page, reasoning=MARKUP)
+    wait_until(lambda: page.evaluate("[bodies.length, cancelled]") == [2, 1])
+    write(page, reasoning=MARKUP)
+    expect(page.locator(".thought p")).to_have_text(MARKUP)
+    expect(page.locator(".status")).to_be_hidden()
+    write(page, reasoning="\nCheck the tide." * 200, content=None)
+    write(page, content="No.")
+    finish(page, "stop", 900)
+    expect(page.locator(".assistant")).to_have_text("No.")
+    assert page.locator("img, #log b").count() == 0
+    assert page.locator(".thought").bounding_box()["height"] < 100
+
+    say(page, "Why?")
+    write(page, reasoning="Hmm.")
+    finish(page, "length", 4096)
+    expect(page.locator(".error")).to_contain_text("had not begun its answer")
+    assert page.input_value("#prompt") == "Why?"
+    say(page, "Sure?")
+    bodies = page.evaluate("bodies")
+    assert [body["max_tokens"] for body in bodies] == [256, 4096, 4096, 4096]
+    history = [message["content"] for message in bodies[-1]["messages"]]
+    assert history == ["Can I cross?", "No.", "Sure?"]
+    assert page.locator(".user, .assistant").all_text_contents() == [*history, ""]
+    assert "tide" not in str(bodies)
 
 
 def test_a_cut_answer_and_a_full_conversation_say_so_in_view(talker, page, expect):
