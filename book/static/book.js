@@ -7,7 +7,7 @@ addEventListener("message", ({ source, data }) => {
   }
 });
 // One that loaded before this script was not heard. A change of size makes it report again.
-for (const frame of document.querySelectorAll("iframe")) frame.height -= 1;
+for (const frame of document.querySelectorAll("iframe")) frame.height = 300;
 
 // The search quotes each result by fetching its page, which browsers forbid for files on disk.
 DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = location.protocol !== "file:";

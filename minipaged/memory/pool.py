@@ -22,6 +22,10 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
+    def num_idle(self) -> int:
+        return len(self._idle)
+
+    @property
     def num_used(self) -> int:
         return len(self._references)
 

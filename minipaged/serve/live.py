@@ -60,7 +60,7 @@ class PoolView:
             "block_size": self.blocks.block_size,
             "num_blocks": pool.num_blocks,
             "num_held": pool.num_used,
-            "num_cached": len(pool._idle),
+            "num_cached": pool.num_idle,
             "running": stats.running,
             "waiting": stats.waiting,
             "blocks": sorted(self.places, key=self.places.__getitem__),

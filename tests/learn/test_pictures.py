@@ -334,3 +334,11 @@ def test_equal_words_after_another_beginning_are_no_hit():
     verdicts = [text.split(":")[0] for text in texts(figure) if "hit" in text or "miss" in text]
     assert verdicts == [*["hit"] * 3, "first miss", "hit", "first miss", "no hit", "no hit"]
     assert [fill == style.SLATE for fill in fills(figure, "Write")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("answer", "is_unused"), [([1, 2], True), ([1, 9], False)])
+def test_guesses_after_the_answers_end_are_unused_and_not_rejected(answer, is_unused):
+    step = SimpleNamespace(details={"drafts": {0: [1, 2, 3]}}, generated=[2])
+    model = SimpleNamespace(tokenizer=SimpleNamespace(decode=str))
+    run = SimpleNamespace(steps=[step], outputs=[answer], model=model)
+    assert ("unused" in legend(pictures.drafts(run))) == is_unused

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 ACCEPTED: Look = {"facecolor": "#a8dcc6", "edgecolor": INK}
 REJECTED: Look = {"facecolor": "white", "edgecolor": ALERT, "linestyle": "--"}
+UNUSED: Look = {"facecolor": "white", "edgecolor": INK, "linestyle": ":"}
 CHOSEN: Look = {"facecolor": "#f5d48c", "edgecolor": INK}
 
 
@@ -26,16 +27,19 @@ def drafts(run: "Run", request: int = 0) -> Any:
     right = 1.2 + width * max(1, *(len(draft) for _, draft, _ in rows))
     sheet.heading(0.9, 0.1, "The draft")
     sheet.heading(right, 0.1, "The answer gains")
+    legend = {"accepted": ACCEPTED, "rejected": REJECTED, "one token more": CHOSEN}
     for row, (number, draft, gained) in enumerate(rows):
         y, accepted = 0.3 + 0.32 * row, common_length(draft, gained)
         sheet.text(0.78, y + 0.13, f"pass {number}", ha="right")
         if not draft:
             sheet.text(0.95, y + 0.13, "none", ha="left")
-        for left, tokens, other in [(0.9, draft, REJECTED), (right, gained, CHOSEN)]:
+        left_over = REJECTED
+        if accepted == len(gained) < len(draft):  # the answer ended before any guess was wrong
+            left_over = legend["unused"] = UNUSED
+        for left, tokens, other in [(0.9, draft, left_over), (right, gained, CHOSEN)]:
             for i, token in enumerate(tokens):
                 label = run.model.tokenizer.decode([token]).replace("\n", "\\n")
                 look = ACCEPTED if i < accepted else other
                 sheet.cell(left + width * i, y, width - 0.04, 0.26, label, look)
-    legend = {"accepted": ACCEPTED, "rejected": REJECTED, "one token more": CHOSEN}
     title = f"{generated} tokens in {len(run.steps)} passes"
     return sheet.finish(title, 0.35 + 0.32 * len(rows), legend)
