@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from minipaged.outputs import FunctionCall
-from minipaged.text.argument_types import argument_types
+from minipaged.text.argument_types import ArgumentTypes
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
 GEMMA_QUOTE = '<|"|>'
@@ -39,8 +39,12 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jin
 _NAME = r"([\w.:/-]+)"
 _BETWEEN_JSON = re.compile(r"\s*;?\s*")
 _MISTRAL_HEAD = re.compile(rf"\s*(?:\[TOOL_CALLS\]\s*)?{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
-# A string, or else a bare word, which is a key if a colon follows.
-_GEMMA_WORD = re.compile(r'<\|"\|>(.*?)<\|"\|>|([^{}\[\],:<\s][^{}\[\],:<]*)(:?)', re.DOTALL)
+_GEMMA_WORD = re.compile(
+    r'<\|"\|>(?P<gemma>.*?)<\|"\|>'  # a string
+    r'|(?P<json>"(?:[^"\\]|\\.)*+")'  # one in JSON's notation
+    r"|(?P<bare>[^{}\[\],:<\s][^{}\[\],:<]*)(?P<colon>:?)",  # a key, or a constant
+    re.DOTALL,
+)
 _XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
@@ -74,10 +78,11 @@ def read_gemma(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
     """`call:weather{city:<|"|>Oslo<|"|>,days:2}`"""
 
     def as_json(word: re.Match[str]) -> str:
-        string, bare, colon = word.groups()
-        if string is not None:
-            return json.dumps(string)
-        bare = bare.strip()
+        if word["gemma"] is not None:
+            return json.dumps(word["gemma"])
+        if word["json"]:
+            return word["json"]
+        bare, colon = word["bare"].strip(), word["colon"]
         return f"{json.dumps(bare)}:" if colon else _PYTHON_CONSTANTS.get(bare, bare)
 
     name, arguments = _match(re.compile(rf"\s*call:{_NAME}(.*)", re.DOTALL), text).groups()
@@ -93,13 +98,13 @@ def read_xml(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
     body = body.strip()
     if body.startswith("{"):
         return [_call(name, _DECODER.decode(body))], ""
-    types, arguments, end = argument_types(schemas.get(name, {})), {}, 0
+    types, arguments, end = ArgumentTypes(schemas.get(name, {})), {}, 0
     while end < len(body):
         parameter = _match(_XML_PARAMETER, body, end)
         key, value = parameter.groups()
-        if key in arguments or "\n<parameter=" in value:
+        if key in arguments or "<parameter=" in value:
             raise ValueError("A parameter is repeated, or is not closed.")
-        arguments[key], end = _cast(value, types.get(key, [])), parameter.end()
+        arguments[key], end = _cast(value, types.of(key)), parameter.end()
     return [_call(name, arguments)], ""
 
 
@@ -118,7 +123,11 @@ def read_call(value: Any) -> FunctionCall:
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     known = {"name", "arguments", "parameters", "type", "id"}
-    if not isinstance(value, dict) or value.keys() - known:
+    if (
+        not isinstance(value, dict)
+        or value.keys() - known
+        or {"arguments", "parameters"} <= value.keys()
+    ):
         raise ValueError("It is not a call.")
     arguments = value.get("arguments", value.get("parameters", {}))
     arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments

@@ -1,5 +1,6 @@
 """A conversation becomes a prompt, through the model's chat template."""
 
+import re
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -130,6 +131,8 @@ def as_prompt(tokenizer: Tokenizer, text: str) -> dict[str, Any]:
 def _read_message(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.reject("A message", 'a dict such as {"role": "user", "content": "Hi"}', message)
+    if not re.fullmatch(r"[\w-]+", message["role"]):  # a template may write it inside a tag
+        checks.reject("A message's role", 'a word such as "user"', message["role"])
     message = dict(message)
     if calls := message.pop("tool_calls", None):  # some templates look only for the key
         message["tool_calls"] = read_past_calls(calls)

@@ -32,18 +32,29 @@ class ControlTokens:
         self._finder.add_tokens([AddedToken(t.content, normalized=t.normalized) for t in controls])
         # Some templates delete a word such as /no_think from a message, which joins its neighbours.
         self._deleted = re.findall(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')""", markup)
+        # Others write a key as a tag: '<' ~ key ~ '>'.
+        self._builds_tags = re.search(r"""</?(?:["']\s*[~+]|\{\{)""", markup) is not None
 
     def shield(self, value: Any) -> Any:
         """A copy of a string, or of JSON, with a cut in every control token that it spells."""
         if isinstance(value, str):
-            shielded = self.shield_parts([(value, False)])
-            self._refuse_hidden_tokens(shielded)
-            return shielded
+            return self._shield_string(value, "")
         if isinstance(value, Mapping):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
+            return {self._shield_key(key): self.shield(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.shield(item) for item in value]
         return value
+
+    def _shield_key(self, key: Any) -> Any:
+        if not (isinstance(key, str) and self._builds_tags):
+            return self.shield(key)
+        return max((self._shield_string(key, before) for before in ("<", "</")), key=len)
+
+    def _shield_string(self, text: str, before: str) -> str:
+        """The template may write `before` in front of it, and may end a tag right after it."""
+        shielded = self.shield_parts([(before, True), (text, False), (">", True)])[len(before) : -1]
+        self._refuse_hidden_tokens(shielded)
+        return shielded
 
     def shield_parts(self, parts: Iterable[tuple[str, bool]]) -> str:
         """Join (text, is_trusted) parts. Only a token that lies within trusted text stays whole."""

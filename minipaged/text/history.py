@@ -21,7 +21,10 @@ def render_whole(
 ) -> str:
     """A prompt that holds every message and every call."""
     errors, tried = [], []
+    is_continued = template.options.get("continue_final_message")
     for form in _ever_plainer(conversation, tool_format):
+        if is_continued and form[-1]["role"] != conversation[-1]["role"]:
+            continue  # the model would continue someone else's words
         if form not in tried:
             tried.append(form)
             try:
@@ -36,6 +39,7 @@ def _ever_plainer(conversation: Conversation, tool_format: ToolFormat) -> Iterat
     yield conversation
     numbered = _with_short_call_ids(conversation)
     yield numbered
+    yield _with_text_before_calls(numbered)
     for form in (numbered, with_history_as_text(conversation, tool_format)):
         alternating = _alternating(form)
         yield alternating
@@ -73,22 +77,48 @@ def _with_argument(call: dict[str, Any], word: str) -> dict[str, Any]:
     return call | {"function": function} if "function" in call else function
 
 
+def with_results_in_order(conversation: Conversation) -> Conversation:
+    """Most templates write no ids, so a result is known only by its place among the calls."""
+    ordered: Conversation = []
+    for kind, run in groupby(conversation, lambda m: "calls" if "tool_calls" in m else m["role"]):
+        messages = list(run)
+        if kind == "calls":
+            messages = [_merged(messages)]
+        elif kind == "tool" and ordered:
+            calls = ordered[-1].get("tool_calls", ())
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
+            messages.sort(key=lambda m: places.get(str(m.get("tool_call_id")), len(places)))
+        ordered += messages
+    return ordered
+
+
+def _with_text_before_calls(conversation: Conversation) -> Conversation:
+    """Llama 3's template writes a message's calls or its text, but not both."""
+    apart = []
+    for message in conversation:
+        if "tool_calls" in message and message["content"]:
+            apart.append({"role": message["role"], "content": message["content"]})
+            message = message | {"content": ""}
+        apart.append(message)
+    return apart
+
+
 def _with_short_call_ids(conversation: Conversation) -> Conversation:
     """Mistral's templates insist on nine characters. Numbers stay the same in the next turn."""
-    numbers, unanswered = count(1), []
-    renamed = []
+    numbers, renamed = count(1), []
+    unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call's old id, and the new call
     for message in conversation:
         if "tool_calls" in message:
-            unanswered = [
-                (call.get("id"), f"{next(numbers):09}", call.get("function", call))
-                for call in message["tool_calls"]
-            ]
-            calls = [{"id": new, "type": "function", "function": f} for _, new, f in unanswered]
-            message = message | {"tool_calls": calls}
+            unanswered = []
+            for old in message["tool_calls"]:
+                new = {"id": f"{next(numbers):09}", "type": "function"}
+                unanswered.append((old.get("id"), new | {"function": old.get("function", old)}))
+            message = message | {"tool_calls": [call for _, call in unanswered]}
         elif message["role"] == "tool" and unanswered:
-            ids, answered = [old for old, _, _ in unanswered], message.get("tool_call_id")
-            _, new, function = unanswered.pop(ids.index(answered) if answered in ids else 0)
-            message = message | {"tool_call_id": new, "name": function["name"]}
+            wanted = message.get("tool_call_id")
+            place = next((i for i, (old_id, _) in enumerate(unanswered) if old_id == wanted), 0)
+            _, call = unanswered.pop(place)
+            message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
         renamed.append(message)
     return renamed
 

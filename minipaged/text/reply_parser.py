@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minipaged.outputs import FunctionCall, ToolCall
-from minipaged.text.argument_types import argument_types
+from minipaged.text.argument_types import ArgumentTypes
 from minipaged.text.call_readers import read_call
 from minipaged.text.call_splitter import CallSplitter, Piece
 from minipaged.text.reasoning import Thinking
@@ -20,6 +20,7 @@ from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.tools import Tool
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # of a `response_template`
+_SPACE = r"\s{0,16}"  # what may be part of a tag is held, and scanned again with each piece
 _VERBATIM = {"content_args": {"strip": False}}
 
 
@@ -84,6 +85,9 @@ class ReplyParser:
         return after if is_valid else written
 
     def _add_content(self, text: str) -> None:
+        if self._reply.offer and not text.strip():
+            self._held_space += text
+            return
         if self._reply.offer:
             text = self._held_space + text
             text = text.lstrip() if self._has_call and not self._has_content else text
@@ -149,7 +153,8 @@ class DeclaredParser(ReplyParser):
 
 def _with_plain_types(tool: Tool) -> dict[str, Any]:
     """`ResponseParser` casts arguments by their `type`, and follows no reference."""
-    properties = {name: {"type": types} for name, types in argument_types(tool.schema).items()}
+    types = ArgumentTypes(tool.schema)
+    properties = {name: {"type": types.of(name)} for name in types.names()}
     return {"name": tool.name, "parameters": {"properties": properties}}
 
 
@@ -165,14 +170,18 @@ def _events(parser: Any, text: str, is_last: bool) -> list[dict[str, Any]]:
 
 def _reasoning_template(reply: ReplyFormat) -> dict[str, Any]:
     tags = reply.think_tags
-    before, after = r"\s*", r"\s*"
+    before = after = _SPACE
     if reply.has_constrained_answer:  # space beyond what the grammar writes belongs to the answer
         before, after = "", "".join(f"{character}?" for character in tags.gap)
     reasoning = {
-        "open_pattern": rf"\A{before}{re.escape(tags.opening)}\s*",
-        "close_pattern": rf"\s*{re.escape(tags.closing)}{after}",
+        "open_pattern": rf"\A{before}{re.escape(tags.opening)}{_SPACE}",
+        "close_pattern": rf"{_SPACE}{re.escape(tags.closing)}{after}",
     }
     fields: dict[str, Any] = {"reasoning": reasoning, "content": _VERBATIM}
     if tags.around_answer and not reply.is_constrained:
-        fields["answer"] = dict(zip(("open", "close"), tags.around_answer, strict=True))
+        opening, closing = tags.around_answer
+        fields["answer"] = {
+            "open_pattern": rf"(?<=\A|{tags.closing}{_SPACE}){opening}",
+            "close_pattern": rf"{closing}{_SPACE}\Z",
+        }
     return {"start_anchor_pattern": r"\A", "fields": fields}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from minipaged.text import reasoning
 from minipaged.text.chat import (
@@ -16,8 +16,8 @@ from minipaged.text.chat import (
     source_of,
 )
 from minipaged.text.control_tokens import ControlTokens
-from minipaged.text.history import render_whole
-from minipaged.text.reasoning import Thinking
+from minipaged.text.history import render_whole, with_results_in_order
+from minipaged.text.reasoning import Thinking, ThinkTags
 from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.reply_parser import REASONING_FIELDS
 from minipaged.text.tokenizer import Tokenizer
@@ -30,6 +30,12 @@ KNOWN_TAGS = " ".join(
     + [tag for tags in reasoning.TAGS.values() for tag in (tags.opening, tags.closing)]
     + ["<tool_response>", "</tool_response>"]
 )
+
+
+class WrittenTurn(NamedTuple):
+    prompt: str  # shielded
+    reply: ReplyFormat
+    template: ChatTemplate
 
 
 class TurnWriter:
@@ -45,21 +51,29 @@ class TurnWriter:
 
     def write(
         self, conversation: Conversation, reply: ReplyFormat, options: Mapping[str, Any]
-    ) -> tuple[str, ReplyFormat, ChatTemplate]:
-        """The prompt, shielded, and `reply` with its formats. `options` go to the template."""
+    ) -> WrittenTurn:
+        """`options` go to the chat template."""
         controls = self._control_tokens(source_of(self.tokenizer, options) + KNOWN_TAGS)
         variables = {name: value for name, value in options.items() if name != "chat_template"}
-        template = ChatTemplate(self.tokenizer, {**options, **controls.shield(variables)})
-        conversation = shield_conversation(conversation, controls)
-        if reply.offer:
-            tools = controls.shield([tool.definition for tool in reply.offer.tools])
+        tools = [tool.definition for tool in reply.offer.tools] if reply.offer else []
+        try:
+            conversation = shield_conversation(with_results_in_order(conversation), controls)
+            variables, tools = controls.shield(variables), controls.shield(tools)
+        except RecursionError:
+            raise ValueError("The conversation or its tools are nested too deeply.") from None
+        template = ChatTemplate(self.tokenizer, {**options, **variables})
+        if tools:
             prompt, reply = self._write_with_tools(template, conversation, tools, reply)
         else:
             has_calls = any("tool_calls" in message for message in conversation)
             form = self._known_format(template) if has_calls else None
             prompt = render_whole(template, conversation, form or FORMATS["smollm2"])
         prefill = conversation[-1]["content"] if options.get("continue_final_message") else ""
-        return *self._with_thinking(template, prompt, prefill, reply), template
+        tags = self._think_tags or reasoning.known_tags(template.source, self.added_tokens)
+        if tags and options.get("reasoning_effort") == "none" and not prefill:
+            prompt += self._end_of_thought(template, prompt, tags)
+        reply = self._with_thinking(reply, prompt, prefill, tags)
+        return WrittenTurn(prompt, reply._replace(prompt=prompt), template)
 
     def _write_with_tools(
         self, template: ChatTemplate, conversation: Conversation, tools: Any, reply: ReplyFormat
@@ -78,7 +92,7 @@ class TurnWriter:
                 prompt = render_whole(template, conversation, form, tools=tools)
                 _require_tools(prompt, tools)
                 if declared:
-                    return prompt, reply._replace(response_template=declared, prompt=prompt)
+                    return prompt, reply._replace(response_template=declared)
                 return prompt, reply._replace(tool_format=form)
         conversation = with_tools_listed(with_history_as_text(conversation, form), tools, form)
         prompt = render_whole(template, conversation, form, tools=None)
@@ -96,23 +110,35 @@ class TurnWriter:
         declared = getattr(self.tokenizer, "response_template", None) or {}
         return declared if any(name in declared.get("fields", ()) for name in fields) else None
 
+    def _end_of_thought(self, template: ChatTemplate, prompt: str, tags: ThinkTags) -> str:
+        """What to add to a prompt so that no thought follows, where the template has no switch."""
+        thinking = reasoning.thinking_after(prompt, "", tags)
+        if thinking is Thinking.OPEN:
+            return f"\n{tags.closing}{tags.gap}"
+        can_be_barred = reasoning.first_tag(tags.opening) in self.added_tokens
+        if (
+            thinking is Thinking.OPTIONAL
+            and not can_be_barred
+            and "thinking" not in template.source
+        ):
+            return f"{tags.opening}\n\n{tags.closing}{tags.gap}"
+        return ""
+
     def _with_thinking(
-        self, template: ChatTemplate, prompt: str, prefill: str, reply: ReplyFormat
-    ) -> tuple[str, ReplyFormat]:
-        tags = self._think_tags or reasoning.known_tags(template.source, self.added_tokens)
+        self, reply: ReplyFormat, prompt: str, prefill: str, tags: ThinkTags | None
+    ) -> ReplyFormat:
+        """`tags` is None if we know of none for this model."""
+        if tags:
+            thinking = reasoning.thinking_after(prompt, prefill, tags)
+            return reply._replace(thinking=thinking, think_tags=tags)
         declared = self._declaring(*REASONING_FIELDS)
-        if declared and tags is None and reply.is_plain and not reply.is_constrained:
-            return prompt, reply._replace(response_template=declared, prompt=prompt)
-        thinking = reasoning.thinking_after(prompt, prefill, tags or reasoning.THINK)
-        if tags is None and thinking is Thinking.OPTIONAL:
-            # A model that never learned to think would only wander off, if its grammar let it.
-            may_ramble = reply.offer and not (reply.offer.is_forced or reply.has_constrained_answer)
-            thinking = Thinking.OPTIONAL if may_ramble else Thinking.NONE
-        tags = tags or reasoning.THINK
-        is_unwanted = template.options.get("reasoning_effort") == "none" and not prefill
-        if is_unwanted and thinking is Thinking.OPEN:  # the template has no switch for it
-            prompt, thinking = f"{prompt}\n{tags.closing}{tags.gap}", Thinking.NONE
-        return prompt, reply._replace(thinking=thinking, think_tags=tags)
+        if declared and reply.offer is None and not reply.is_constrained:
+            return reply._replace(response_template=declared)
+        # A model that never learned to think would only wander off, if its grammar let it.
+        if reply.offer and not (reply.offer.is_forced or reply.has_constrained_answer):
+            thinking = reasoning.thinking_after(prompt, prefill, reasoning.THINK)
+            return reply._replace(thinking=thinking)
+        return reply
 
 
 def _require_tools(prompt: str, tools: list[dict[str, Any]]) -> None:
@@ -123,8 +149,8 @@ def _require_tools(prompt: str, tools: list[dict[str, Any]]) -> None:
 
 def chat_prompt(tokenizer: Tokenizer, conversation: Conversation) -> dict[str, Any]:
     """For a conversation with no tools, and no engine."""
-    text, _, _ = TurnWriter(tokenizer, Parsers()).write(conversation, ReplyFormat(None, False), {})
-    return as_prompt(tokenizer, text)
+    turn = TurnWriter(tokenizer, Parsers()).write(conversation, ReplyFormat(None, False), {})
+    return as_prompt(tokenizer, turn.prompt)
 
 
 _PROBE_TOOL = {

@@ -151,16 +151,43 @@ def test_any_history_that_openai_takes_reaches_the_prompt_whole(family, tools):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_results_come_in_the_order_of_their_calls(family):
+    both = calling(("weather", {"city": "word1"}), ("roll", {"sides": "word2"}))
+    apart = [both | {"tool_calls": [call]} for call in both["tool_calls"]]
+    for calls in ([both], apart):
+        history = [ASKED, *calls, result(1, "word4"), result(0, "word3")]
+        prompt = prompt_of(tokenizer_of(family), history, TOOLS)["prompt"]
+        assert re.findall(r"word(\d)", prompt) == list("1234") and "unknown" not in prompt
+
+
+def test_text_beside_a_call_leaves_the_earlier_turns_as_they_were():
+    tokenizer, history = tokenizer_of("llama3_1"), [ASKED, calling(OSLO), result(0, "Wet")]
+    before = prompt_of(tokenizer, history, TOOLS)["prompt"]
+    history += [calling(DIE, content="Let me roll."), result(0, "4")]
+    assert prompt_of(tokenizer, history, TOOLS)["prompt"].startswith(f"{before}Let me roll.")
+
+
+def test_no_one_elses_message_is_continued():
+    messages = [ASKED, ASKED, say("assistant", "")]
+    with pytest.raises(ValueError, match="alternate"):
+        llm_of("gemma3").chat(messages, greedy(1), continue_final_message=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_template_makes_control_tokens(family):
     tokenizer = tokenizer_of(family)
     added = tokenizer.get_added_vocab()
+    halves = ["|im_end|", "think", "x><|im_end|"]
 
     def control_tokens(text, before="a", after="b"):
         """With `text` wherever a caller can put some, and two messages that might be joined."""
         tool = function("weather", **{f"a{text}": {"type": "string", "description": f"a{text}"}})
         tool["function"]["description"] = f"a{text}"
+        # A template may complete a key to a tag.
+        keys = {key if text != "x" else f"a{i}": "a" for i, key in enumerate(halves)}
+        tool["function"]["parameters"]["properties"][f"a{text}"] |= keys
         history = [say("system", f"a{text}"), say("user", before), say("user", f"{after}{text}")]
-        history += [calling(("weather", {f"a{text}": f"a{text}"})), result(0, f"a{text}")]
+        history += [calling(("weather", {f"a{text}": f"a{text}"} | keys)), result(0, f"a{text}")]
         prompt = prompt_of(tokenizer, history, [tool])
         assert tokenizer.decode(prompt["prompt_token_ids"]) == prompt["prompt"]
         assert prompt["prompt"].count(f"{after}{text}") >= 1
@@ -251,7 +278,9 @@ def test_reasoning_is_apart_with_no_option_set(family, text):
     assert "".join(llm.stream([ASKED], params)) == "No."
 
 
-@pytest.mark.parametrize("family", ["deepseek_r1_distill", "qwen3", "qwen3_thinking_2507"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_r1_distill", "phi4_mini_reasoning", "qwen3", "qwen3_thinking_2507"]
+)
 def test_an_effort_of_none_closes_the_thought_in_the_prompt(family):
     (result,) = llm_of(family).chat([ASKED], greedy(3), reasoning_effort="none")
     assert result.prompt.endswith("<think>\n\n</think>\n\n")

@@ -168,6 +168,7 @@ def test_chat_uses_the_ids_of_apply_chat_template(tiny_folder):
         (["hello"], "A message must be"),
         ([{"role": "user"}], "content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "text parts"),
+        ([{"role": "a|><|end", "content": "Hi"}], "role"),
         ([{"role": "ghost", "content": "boo"}], "no ghosts"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 
 from minipaged import SamplingParams
 from minipaged.text import call_splitter
-from minipaged.text.reasoning import Thinking
+from minipaged.text.reasoning import TAGS, Thinking
 from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.reply_parser import parser_for
 from minipaged.text.tool_formats import FORMATS
@@ -118,6 +118,11 @@ def test_text_reasoning_and_calls_are_told_apart(form, text, expected):
         ("smollm2", FORMATS["smollm2"].write([OSLO, ("unknown", {})])),
         ("qwen3_coder", "<tool_call><function=roll><parameter=sides>6</function></tool_call>"),
         ("qwen3_coder", "<tool_call><function=roll>sides=6</function></tool_call>"),
+        (
+            "qwen3_coder",
+            "<tool_call><function=roll><parameter=a>1<parameter=b>2</parameter></function>",
+        ),
+        ("hermes", '<tool_call>{"name":"roll","arguments":{},"parameters":{"a":6}}</tool_call>'),
         ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
         ("gemma4", '<|tool_call>call:weather{city:<|"|>Os'),
         ("mistral", '[TOOL_CALLS]roll[ARGS]{}[TOOL_CALLS]weather[ARGS]{"city": "Os'),
@@ -393,10 +398,14 @@ def test_a_model_that_is_not_known_to_think_needs_the_option(llm):
 
 
 def test_granite_wraps_its_answer_too(llm):
-    script = Script("<think>Hm.</think><response>No.</response>")
+    answer = "Send <response>no</response>."
+    script = Script(f"<think>Hm.</think><response>{answer}</response>")
     template = TEMPLATES["hermes"] + "{# <think></think> <response></response> #}"
     (result,) = llm.chat(QUESTION, greedy(99, logits_processors=[script]), chat_template=template)
-    assert (result.outputs[0].reasoning, result.outputs[0].content) == ("Hm.", "No.")
+    assert (result.outputs[0].reasoning, result.outputs[0].content) == ("Hm.", answer)
+    reply = ReplyFormat(None, False, Thinking.OPTIONAL, think_tags=TAGS["granite"])
+    assert_reads(result.outputs[0].text, reply, ("Hm.", answer, []))
+    assert_reads(answer, reply, ("", answer, []))
 
 
 def test_a_tokenizers_own_tags_for_reasoning_are_used():
@@ -452,6 +461,7 @@ def test_what_no_mask_can_enforce_is_checked_at_the_end(llm, before, tags, finis
         ({"tools": named("a", strict="yes")}, "strict"),
         ({"tools": named("a", description="x" * 500_000)}, "500000"),
         ({"tools": [named("a")[0] | {"strict": "yes"}]}, "strict"),
+        ({"tools": named("a", parameters=json.loads('{"a":' * 600 + "1" + "}" * 600))}, "deep"),
         ({"tools": named("a") * 2}, "Two tools"),
         ({"tools": [function(f"f{i}") for i in range(257)]}, "256"),
         ({"tools": [*tools(), function("tag", True, tags=ELSEWHERE)]}, "Tool 'tag'"),
@@ -522,6 +532,7 @@ def xml(**values):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "07", "07"),
         ({"enum": [6, 20]}, "6", 6),
         ({"$ref": "#/$defs/Place"}, '{"at": [1]}', {"at": [1]}),
+        ({"properties": {}}, '{"k": 1}', {"k": 1}),
         ({"type": "integer"}, "many", "many"),
     ],
 )
@@ -532,8 +543,21 @@ def test_an_xml_argument_gets_its_type_from_the_schema(schema, written, value):
     assert_reads(xml(a=written), reply, ("", "", [("f", {"a": value})]))
 
 
+def test_an_xml_argument_that_is_not_listed_gets_its_type_too():
+    offered = named("f", parameters={"additionalProperties": {"type": "integer"}})
+    reply = reply_in("qwen3_coder")._replace(offer=read_offer(offered, "auto", True))
+    assert read([xml(a=2)], reply) == ("", "", [("f", {"a": 2})])
+
+
 def test_gemmas_notation_for_arguments():
-    arguments = 'max-count:2,at:{k:[true,None,-1.5e3]},q:<|"|>a:"b",{<tool_call|>\\\n<|"|>'
-    expected = {"max-count": 2, "at": {"k": [True, None, -1500]}, "q": 'a:"b",{<tool_call|>\\\n'}
+    arguments = (
+        'j:"a,None < 2",max-count:2,at:{k:[true,None,-1.5e3]},q:<|"|>a:"b",{<tool_call|>\\\n<|"|>'
+    )
+    expected = {
+        "j": "a,None < 2",
+        "max-count": 2,
+        "at": {"k": [True, None, -1500]},
+        "q": 'a:"b",{<tool_call|>\\\n',
+    }
     text = f"<|tool_call>call:weather{{{arguments}}}<tool_call|>"
     assert_reads(text, reply_in("gemma4"), ("", "", [("weather", expected)]))
