@@ -95,6 +95,11 @@ class AsyncLLM:
         finally:
             task.remove_done_callback(abort_if_cancelled)
 
+    @property
+    def has_failed(self) -> bool:
+        """The engine has stopped for good, and not because it was closed."""
+        return self._thread.has_failed
+
     def stats(self) -> EngineStats:
         """As they were before the step in progress."""
         return self.shared.stats()

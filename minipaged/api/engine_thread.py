@@ -17,6 +17,7 @@ IDLE_CHECK_SECONDS = 1
 
 class EngineThread:
     def __init__(self, build: Callable[[], Engine], max_queued: int | None) -> None:
+        self.has_failed = False
         started: Future[None] = Future()
         arguments = build, max_queued, started
         self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
@@ -66,3 +67,4 @@ class EngineThread:
     def _stop_for(self, error: BaseException) -> None:
         logger.error("The engine failed.", exc_info=error)
         self.shared.stop(f"The engine failed: {summarise(error)}")
+        self.has_failed = True

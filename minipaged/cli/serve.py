@@ -48,6 +48,10 @@ def serve(
         list[str] | None,
         typer.Option(help="Sites whose pages may call the server, or *. May be repeated."),
     ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None,
+        typer.Option(help="More names that a server without a key answers to. May be repeated."),
+    ] = None,
     log_level: Annotated[str, typer.Option(help=f"One of {', '.join(LOG_LEVELS)}.")] = "info",
     *,
     tls: dict[str, Any],
@@ -72,11 +76,15 @@ def serve(
             logger.warning(f"There is no API key: anyone who can reach {host} may use this model.")
         from minipaged.api.async_llm import AsyncLLM
         from minipaged.serve.app import make_app
+        from minipaged.serve.hosts import read_hosts
         from minipaged.serve.intake import Intake
         from minipaged.serve.origins import read_origins
         from minipaged.serve.protocol import Tokenize
 
         origins = read_origins(allowed_origins or [])
+        hosts = [*read_hosts(allowed_hosts or []), host.lower().strip("*")]
+        if tls:  # a browser has checked the name against the certificate
+            hosts.append("*")
         if "*" in origins and not api_key:
             logger.warning("There is no API key: any web page that you open may use this model.")
         description = open_description(model, engine)
@@ -89,10 +97,12 @@ def serve(
                 intake.tokenize(Tokenize.from_fields({"messages": hello}))
             with suppress(ValueError):  # if this fails, requests with a constraint are told why
                 llm.validator.grammars.vocabulary()  # now, since it would pause every stream
-            app = make_app(llm, intake, api_key, origins)
-            server.serve_until_stopped(app, listener, shutdown_timeout, llm.close, tls)
+            app = make_app(llm, intake, api_key, origins, hosts)
+            server.serve_until_stopped(app, listener, shutdown_timeout, llm, tls)
         finally:
             llm.close()
+        if llm.has_failed:  # the log has the cause
+            raise typer.Exit(2)
 
 
 def _read_template(given: str | None) -> str | None:

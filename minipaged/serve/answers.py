@@ -206,6 +206,9 @@ class Answers:
             chunks = [self._envelope | {"choices": [], "usage": self._usage()}]
         return _events(chunks) + b"data: [DONE]\n\n"
 
+    def abandon(self) -> None:
+        """The client has left. Unlike a response, a completion is not stored."""
+
     def whole(self) -> Json:
         choices = [
             c for request_id in self._answers for c in self._deltas(self.results[request_id])

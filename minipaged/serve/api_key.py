@@ -10,6 +10,11 @@ from minipaged.serve.errors import ApiError
 OPEN_PATHS = ("/", "/health")  # neither tells anything about the model or its users
 
 
+def bearer_token(scope: Scope) -> str:
+    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self.app, self.key = app, key.encode()
@@ -17,9 +22,8 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(given.strip().encode("latin-1"), self.key)
-            if scheme.lower() != "bearer" or not matches:
+            given = bearer_token(scope)
+            if not secrets.compare_digest(given.encode("latin-1"), self.key):
                 problem = "Send the server's key as 'Authorization: Bearer KEY'."
                 refusal = ApiError(401, problem, code="invalid_api_key")
                 refusal.cause = f"The API key is {'wrong' if given else 'missing'}."

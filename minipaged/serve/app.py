@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -20,7 +21,9 @@ from minipaged.serve import protocol
 from minipaged.serve.answers import Answers
 from minipaged.serve.api_key import RequireKey
 from minipaged.serve.body import BodyReader
+from minipaged.serve.caller import Caller
 from minipaged.serve.errors import ApiError
+from minipaged.serve.hosts import RequireHost
 from minipaged.serve.intake import Intake
 from minipaged.serve.live import PoolView, live_page
 from minipaged.serve.load_log import LoadLog
@@ -29,18 +32,23 @@ from minipaged.serve.origins import RequireOrigin
 from minipaged.serve.record import record_of
 from minipaged.serve.reply import Reply
 from minipaged.serve.request_log import RequestLog
-from minipaged.serve.responses_input import NOTHING_IS_STORED, ResponseRequest
+from minipaged.serve.response_store import Stored, not_stored
+from minipaged.serve.responses_input import ResponseRequest
 
 
 def make_app(
-    llm: AsyncLLM, intake: Intake, api_key: str | None = None, origins: Collection[str] = ()
+    llm: AsyncLLM,
+    intake: Intake,
+    api_key: str | None = None,
+    origins: Collection[str] = (),
+    hosts: Collection[str] = (),
 ) -> ASGIApp:
     """These layers go around FastAPI, so that its replies of 500 pass through them too."""
     metrics = Metrics(llm, intake.names[0])
     engine = llm.shared.engine
     engine.listeners.append(LoadLog(engine).on_step)
     app: ASGIApp = _make_routes(llm, intake, metrics)
-    app = RequireKey(app, api_key) if api_key else app
+    app = RequireKey(app, api_key) if api_key else RequireHost(app, hosts)
     app = RequireOrigin(app, origins)  # before the key, which a preflight never carries
     return RequestLog(app, metrics, api_key)
 
@@ -58,26 +66,36 @@ def _make_routes(llm: AsyncLLM, intake: Intake, metrics: Metrics) -> FastAPI:
         pool_view.remember(record_of(request.scope).id, answers.requests[0].branches[0].sequence)
         return Reply(llm, answers)
 
+    def find_response(request: Request, response_id: str) -> Stored:
+        if not (stored := intake.store.find(Caller.of(request.scope).credential, response_id)):
+            raise not_stored(404, response_id)
+        return stored
+
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return reply(request, await read_body(request, protocol.Completion, intake.completion))
+        handle = partial(intake.completion, caller=Caller.of(request.scope))
+        return reply(request, await read_body(request, protocol.Completion, handle))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return reply(request, await read_body(request, protocol.Chat, intake.chat))
+        handle = partial(intake.chat, caller=Caller.of(request.scope))
+        return reply(request, await read_body(request, protocol.Chat, handle))
 
     @app.post("/v1/responses")
     async def responses(request: Request) -> Response:
-        return Reply(llm, await read_body(request, ResponseRequest, intake.response))
+        handle = partial(intake.response, caller=Caller.of(request.scope))
+        return Reply(llm, await read_body(request, ResponseRequest, handle))
 
-    @app.api_route("/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"])
-    @app.api_route("/v1/conversations{_:path}", methods=["GET", "POST", "DELETE"])
-    async def stored() -> Response:
-        raise ApiError(400, f"Stored conversations are not supported: {NOTHING_IS_STORED}")
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(request: Request, response_id: str, stream: str = "false") -> Response:
+        if stream.lower() != "false":
+            raise ApiError(400, "A stored response cannot be streamed.", "stream")
+        return Response(find_response(request, response_id).response, media_type="application/json")
 
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        raise ApiError(404, "Embeddings are not supported. This server only generates text.")
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(request: Request, response_id: str) -> Response:
+        intake.store.delete(find_response(request, response_id).id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -119,16 +137,18 @@ def _make_routes(llm: AsyncLLM, intake: Intake, metrics: Metrics) -> FastAPI:
         )
         return JSONResponse(snapshot | {"model": intake.names[0], "can_chat": intake.can_chat})
 
+    async def list_routes(_: Request, error: Any) -> Response:
+        """For a path or a method that has no route."""
+        routes = [route for route in app.routes if isinstance(route, APIRoute)]
+        served = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
+        refusal = ApiError(error.status_code, f"{error.detail}. This server has {served}.")
+        refusal.cause = error.detail
+        return refusal.response()
+
     async def refuse(_: Request, error: Exception) -> Response:
         return ApiError.from_exception(error).response()
 
-    for kind in (
-        ApiError,
-        HTTPException,
-        NoTokenAllowedError,
-        QueueFullError,
-        EngineStoppedError,
-        Exception,
-    ):
+    app.add_exception_handler(HTTPException, list_routes)
+    for kind in (ApiError, NoTokenAllowedError, QueueFullError, EngineStoppedError, Exception):
         app.add_exception_handler(kind, refuse)
     return app

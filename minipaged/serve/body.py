@@ -40,7 +40,8 @@ class BodyReader:
             is_large = len(body) > limits.LARGE_BODY
             executor = self._executors[is_large]
             asked = await asyncio.wrap_future(executor.submit(parse, bytes(body)))
-            executor = self._compilers[is_large] if asked.may_hold_grammar() else executor
+            executors = self._compilers if asked.may_hold_grammar() else self._executors
+            executor = executors[is_large or asked.may_recall_text()]
             return await asyncio.wrap_future(executor.submit(handle, asked))
         except ValueError as error:  # the client's fault here, and ours once a request runs
             raise ApiError.from_bad_input(error) from None

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
@@ -15,6 +14,7 @@ from minipaged.serve.record import loggable, record_of
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+CONTEXT_EXCEEDED = "context_length_exceeded"
 LONGEST_MESSAGE = 1000  # it may quote the client
 _QUOTED = re.compile(r"""(?<!\w)(['"])((?:\\.|(?!\1).)*)\1?""", re.DOTALL)
 # In the library's messages, what follows these is the client's value, or a third party's words.
@@ -41,8 +41,6 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
-            case HTTPException():
-                return cls(error.status_code, error.detail)
             case NoTokenAllowedError():
                 return cls.from_bad_input(error)
             case QueueFullError():
@@ -77,4 +75,4 @@ def context_length_exceeded(max_length: int, problem: str, param: str) -> ApiErr
     """Clients such as LangChain and LiteLLM look for these phrases, and some for the code."""
     limit = f"This model's maximum context length is {max_length} tokens"
     message = f"{limit}, so the prompt is too long. {problem}"
-    return ApiError(400, message, param, "context_length_exceeded")
+    return ApiError(400, message, param, CONTEXT_EXCEEDED)

@@ -3,40 +3,57 @@
 import dataclasses
 import inspect
 import uuid
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import pydantic_core
+
 from minipaged import checks
-from minipaged.api.chat import prepare_turn
+from minipaged.api.chat import Turn, prepare_turn
 from minipaged.engine.choices import Request
-from minipaged.engine.validator import Prompt, PromptTooLongError, Validator
-from minipaged.sampling.params import SamplingParams
+from minipaged.engine.validator import PromptTooLongError, Validator
+from minipaged.sampling.params import SamplingParams, with_implied_temperature
 from minipaged.sampling.structured import with_response_format
 from minipaged.serve import limits, protocol
 from minipaged.serve.answers import Answers
-from minipaged.serve.errors import ApiError, context_length_exceeded
-from minipaged.serve.prompts import fit_text, make_prompt, most_characters, require_short
+from minipaged.serve.caller import Caller, cache_salt
+from minipaged.serve.errors import CONTEXT_EXCEEDED, ApiError, context_length_exceeded
+from minipaged.serve.prompts import (
+    added_at_start,
+    fit_text,
+    most_characters,
+    require_short,
+    truncate,
+)
+from minipaged.serve.response_store import ResponseStore
+from minipaged.serve.responses_history import HistoryReader, without_oldest_turns
 from minipaged.serve.responses_input import ResponseRequest
 from minipaged.serve.responses_output import ResponseAnswer
 from minipaged.text.chat import template_options
 from minipaged.text.detokenizer import decode
-from minipaged.text.reply_format import ReplyFormat, write_turn
+from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.tokenizer import encode
-from minipaged.text.tools import ToolOffer, read_offer
+from minipaged.text.tools import read_offer
+
+Json = dict[str, Any]
 
 
 class Intake:
+    """A line of a batch file comes with no caller. It gets no default salt, and is not stored."""
+
     def __init__(self, validator: Validator, names: list[str], chat_template: str | None) -> None:
         self.validator = validator
         self.tokenizer = validator.require_tokenizer("The server")
         self.names = names
         self.chat_template = chat_template
         self.can_chat = bool(chat_template or self.tokenizer.chat_template)
+        self.store = ResponseStore()
         # Through these, a client could run a template of its own.
         parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
         self._not_for_clients = {*parameters, "messages", "tokenizer", "self"}
 
-    def completion(self, asked: protocol.Completion) -> Answers:
+    def completion(self, asked: protocol.Completion, caller: Caller | None = None) -> Answers:
         if asked.best_of not in (None, 1, asked.n):
             raise ApiError(400, "best_of is supported only when it equals n.", "best_of")
         only_echo = asked.echo and asked.max_tokens == 0  # one token is drawn, and not shown
@@ -47,17 +64,45 @@ class Intake:
             logprobs=asked.logprobs,
             prompt_logprobs=max((each for each in wanted if each is not None), default=None),
         )
-        requests = self._requests(asked, self._prompts(asked, params), params)
+        requests = self._requests(asked, caller, self._prompts(asked, params), params)
         return Answers(asked, requests, self.names[0])
 
-    def chat(self, asked: protocol.Chat) -> Answers:
-        request, reply = self._chat_request(asked)
+    def chat(self, asked: protocol.Chat, caller: Caller | None = None) -> Answers:
+        request, reply = self._chat_request(asked, caller)
         return Answers(asked, [request], self.names[0], reply)
 
-    def response(self, asked: ResponseRequest) -> ResponseAnswer:
-        return ResponseAnswer(asked, *self._chat_request(asked.as_chat()), self.names[0])
+    def response(self, asked: ResponseRequest, caller: Caller | None = None) -> ResponseAnswer:
+        reader = HistoryReader(self.store, caller.credential if caller else None)
+        history = reader.read(asked.previous_response_id, asked.input)
+        if asked.truncation == "auto":
+            history = without_oldest_turns(history, partial(self._leaves_room, asked))
+        request, reply = self._chat_request(asked.as_chat(history), caller)
+        keep = None
+        if caller and asked.store:
+            keep = partial(self.store.add, caller.credential, pydantic_core.to_json(history))
+        return ResponseAnswer(asked, request, reply, self.names[0], keep)
 
-    def _chat_request(self, asked: protocol.Chat) -> tuple[Request, ReplyFormat]:
+    def _leaves_room(self, asked: ResponseRequest, history: list[Json]) -> bool:
+        if len(history) >= limits.MESSAGES:
+            return False
+        try:
+            turn = self._chat_turn(asked.as_chat(history))
+        except ApiError as error:
+            if error.code == CONTEXT_EXCEEDED:
+                return False
+            raise
+        context = self.validator.max_length
+        room = min(asked.max_output_tokens or context // 4, context // 2)
+        return len(turn.prompt["prompt_token_ids"]) + room <= context
+
+    def _chat_request(
+        self, asked: protocol.Chat, caller: Caller | None
+    ) -> tuple[Request, ReplyFormat]:
+        turn = self._chat_turn(asked)
+        prompt = truncate(self.validator, asked, asked.max_tokens, turn.prompt)
+        return self._requests(asked, caller, [prompt], turn.params)[0], turn.reply
+
+    def _chat_turn(self, asked: protocol.Chat) -> Turn:
         if asked.top_logprobs and not asked.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if asked.max_completion_tokens is not None:
@@ -71,26 +116,18 @@ class Intake:
         params = self._params(
             asked, max_tokens=limit, logprobs=logprobs, prompt_logprobs=asked.prompt_logprobs
         )
-        messages, offer, options = self._conversation(asked)
         fit = partial(fit_text, self.validator, asked)
-        turn = prepare_turn(self.validator, messages, params, offer, options, fit)
-        token_ids = None if asked.add_special_tokens else turn.prompt["prompt_token_ids"]
-        prompt = make_prompt(
-            self.validator, asked, asked.max_tokens, turn.prompt["prompt"], token_ids
-        )
-        return self._requests(asked, [prompt], turn.params)[0], turn.reply
+        return self._turn(asked, params, fit, asked.add_special_tokens)
 
     def tokenize(self, asked: protocol.Tokenize) -> dict[str, Any]:
         self.require_model(asked.model)
         if (asked.prompt is None) == (not asked.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
         if asked.prompt is None:
-            messages, offer, options = self._conversation(asked)
-            parsers = self.validator.parsers
-            text, _ = write_turn(self.tokenizer, parsers, messages, offer, False, options)
-            require_short(self.validator, text, "messages")
+            fit = partial(require_short, self.validator, param="messages")
             is_asked = "add_special_tokens" in asked.model_fields_set  # else the template has
-            tokens = encode(self.tokenizer, text, is_asked and asked.add_special_tokens)
+            turn = self._turn(asked, None, fit, is_asked and asked.add_special_tokens)
+            tokens = turn.prompt["prompt_token_ids"]
         else:
             require_short(self.validator, asked.prompt, "prompt")
             tokens = encode(self.tokenizer, asked.prompt, asked.add_special_tokens)
@@ -123,28 +160,35 @@ class Intake:
         given["structured_outputs"] = with_response_format(
             asked.response_format, asked.structured_outputs
         )
-        return dataclasses.replace(self.validator.default_params, **given)
+        defaults = self.validator.default_params
+        return dataclasses.replace(defaults, **with_implied_temperature(defaults, given))
 
-    def _prompts(self, asked: protocol.Completion, params: SamplingParams) -> list[Prompt]:
+    def _prompts(self, asked: protocol.Completion, params: SamplingParams) -> list[Json]:
         prompt, validator = asked.prompt, self.validator
         is_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         each = prompt if is_many else [prompt]
         checks.integer("The number of prompts", len(each), 1, limits.PROMPTS)
         checks.integer("n times the number of prompts", params.n * len(each), 1, limits.ANSWERS)
-        given: list[tuple[str | None, Any]] = []  # text, or token ids
         for one in each:
-            if isinstance(one, str):
-                given.append((fit_text(validator, asked, one), None))
-            elif isinstance(one, list):
-                given.append((None, one))
-            else:
+            if not isinstance(one, str | list):
                 checks.reject("prompt", "a string, token ids, or a list of either", one)
-        return [make_prompt(validator, asked, params.max_tokens, *one) for one in given]
+        each = [fit_text(validator, asked, one) if isinstance(one, str) else one for one in each]
+        prompts: list[Json] = []
+        for one in each:
+            text = one if isinstance(one, str) else None
+            ids = one if text is None else encode(self.tokenizer, text, asked.add_special_tokens)
+            whole = {"prompt": text, "prompt_token_ids": ids}
+            prompts.append(truncate(validator, asked, params.max_tokens, whole))
+        return prompts
 
-    def _conversation(
-        self, asked: protocol.Conversation
-    ) -> tuple[list[dict[str, Any]], ToolOffer | None, dict[str, Any]]:
-        """The messages, the tools, and the options of the chat template."""
+    def _turn(
+        self,
+        asked: protocol.Conversation,
+        params: SamplingParams | None,
+        fit: Callable[[str], str],
+        adds_start: bool,
+    ) -> Turn:
+        """Its text is never encoded again: that could turn a user's words into control tokens."""
         if not self.can_chat:
             raise ValueError("This model has no chat template. Use /v1/completions.")
         if refused := self._not_for_clients & asked.chat_template_kwargs.keys():
@@ -158,15 +202,25 @@ class Intake:
             chat_template=self.chat_template,
             add_generation_prompt=asked.add_generation_prompt,
             continue_final_message=asked.continue_final_message,
+            reasoning_effort=asked.reasoning_effort,
         )
         offer = read_offer(asked.tools, asked.tool_choice, asked.parallel_tool_calls)
-        return messages, offer, options
+        turn = prepare_turn(self.validator, messages, params, offer, options, fit)
+        if not adds_start:
+            return turn
+        token_ids = [*added_at_start(self.tokenizer), *turn.prompt["prompt_token_ids"]]
+        return turn._replace(prompt=turn.prompt | {"prompt_token_ids": token_ids})
 
     def _requests(
-        self, asked: protocol.Generation, prompts: list[Prompt], params: SamplingParams
+        self,
+        asked: protocol.Generation,
+        caller: Caller | None,
+        prompts: list[Json],
+        params: SamplingParams,
     ) -> list[Request]:
+        salt, make = {"cache_salt": cache_salt(asked, caller)}, self.validator.make_request
         try:
-            requests = [self.validator.make_request(uuid.uuid4().hex, p, params) for p in prompts]
+            requests = [make(uuid.uuid4().hex, prompt | salt, params) for prompt in prompts]
         except PromptTooLongError as error:
             option = self.validator.pool_option
             problem = str(error).replace(option, f"--{option.replace('_', '-')}")

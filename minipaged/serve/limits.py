@@ -2,6 +2,7 @@
 
 BODY_BYTES = 4 * 2**20
 UNREAD_BYTES = 32 * 2**20  # of all large bodies that are arriving or being parsed
+STORED_BYTES = 64 * 2**20  # of all the responses that are remembered
 LARGE_BODY = 32 * 2**10
 BODY_SECONDS = 60
 PROMPTS = 256

@@ -15,16 +15,21 @@ ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:\d+)
 DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")  # a browser leaves it out
 
 
-def read_origins(flags: list[str]) -> list[str]:
-    """Each flag holds one origin, several with commas between, or a JSON list as in vLLM."""
-    origins = []
+def read_list(name: str, flags: list[str]) -> list[str]:
+    """Each flag holds one value, several with commas between, or a JSON list as in vLLM."""
+    values = []
     for flag in flags:
-        with checks.explain_failure("--allowed-origins is not a JSON list"):
-            listed = json.loads(flag) if flag.startswith("[") else flag.split(",")
-        for given in listed:
-            if not ORIGIN.fullmatch(origin := str(given).strip().lower().removesuffix("/")):
-                checks.reject("--allowed-origins", "* or like https://example.com:8443", given)
-            origins.append(DEFAULT_PORT.sub(r"\1\2", origin))
+        with checks.explain_failure(f"{name} is not a JSON list"):
+            values += json.loads(flag) if flag.startswith("[") else flag.split(",")
+    return [str(value).strip() for value in values]
+
+
+def read_origins(flags: list[str]) -> list[str]:
+    origins = []
+    for given in read_list("--allowed-origins", flags):
+        if not ORIGIN.fullmatch(origin := given.lower().removesuffix("/")):
+            checks.reject("--allowed-origins", "* or like https://example.com:8443", given)
+        origins.append(DEFAULT_PORT.sub(r"\1\2", origin))
     return origins
 
 

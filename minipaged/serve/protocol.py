@@ -9,17 +9,21 @@ from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
 from minipaged.serve.record import loggable
 
-# Fields that label a request, or that matter only beside others which a route lacks.
+# Labels, hints, and fields that matter only beside others which a route lacks.
 IGNORED_FIELDS = {
     "user",
     "metadata",
+    "client_metadata",
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
     "prompt_cache_options",
     "cache_control",
     "request_id",
-    "store",  # asks OpenAI to keep a copy for its dashboard
+    "store",  # of a completion: it asks OpenAI to keep a copy for its dashboard
+    "prediction",  # of the answer: it can only make it faster
+    "verbosity",
+    "max_tool_calls",  # it counts calls to built-in tools, and there are none
     "parallel_tool_calls",
     "include_obfuscation",
     "service_tier",
@@ -35,7 +39,7 @@ NO_OP_VALUES: dict[str, list[Any]] = {
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "reasoning_effort": ["none"],
-    "verbosity": ["medium"],
+    "background": [False],
     "echo": [False],
     "priority": [0],
     "suffix": [""],
@@ -47,9 +51,29 @@ NO_OP_VALUES: dict[str, list[Any]] = {
     "include_reasoning": [True, False],
     "stream_reasoning": [True, False],
 }
+# One meaning, in the words of the routes, llama.cpp, Ollama, Transformers and older APIs.
+SYNONYMS = [
+    ["max_tokens", "max_output_tokens", "max_completion_tokens"],
+    ["max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"],
+    ["repetition_penalty", "repeat_penalty"],
+    ["logprobs", "n_probs"],
+    ["messages", "input", "prompt"],
+    ["n", "n_cmpl", "num_return_sequences"],
+    ["stop", "stop_sequences"],
+    ["structured_outputs", "grammar", "json_schema"],
+    ["structured_outputs", "guided_choice", "guided_grammar", "guided_json", "guided_regex"],
+    ["response_format", "text"],
+    ["reasoning_effort", "reasoning", "enable_thinking", "think", "thinking"],
+    ["tools", "functions"],
+    ["tool_choice", "function_call"],
+    ["truncate_prompt_tokens", "truncation"],
+    ["previous_response_id", "conversation"],
+]
+ADVICE = {"cache_prompt": "Prompts are cached unasked, and cache_salt says who shares them."}
 # A client sends an assistant's message back with keys of its own. Only these would change a prompt.
-UNSUPPORTED_IN_A_REPLAY = {"audio", "function_call", "images", "partial", "prefix", "refusal"}
+UNSUPPORTED_IN_A_REPLAY = {"audio", "function_call", "images", "partial", "prefix"}
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Salt = Annotated[str, Field(min_length=1, max_length=limits.SALT_LENGTH)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
@@ -94,11 +118,23 @@ class Body(BaseModel):
             " is not supported" if is_unknown else f": {first['msg'].removeprefix('Value error, ')}"
         )
         code = "unsupported_parameter" if is_unknown else None
-        refusal = ApiError(400, f"{name or 'The body'}{problem}.", name or None, code)
+        advice = cls._advice(name) if is_unknown else ""
+        message = f"{name or 'The body'}{problem}. {advice}".rstrip()
+        refusal = ApiError(400, message, name or None, code)
         refusal.cause = f"{loggable(name or 'body')}{problem}."
         raise refusal
 
+    @classmethod
+    def _advice(cls, unknown: str) -> str:
+        synonyms = (name for names in SYNONYMS if unknown in names for name in names)
+        ours = next((name for name in synonyms if name in cls.model_fields), None)
+        return f"Use {ours}." if ours else ADVICE.get(unknown, "")
+
     def may_hold_grammar(self) -> bool:
+        return False
+
+    def may_recall_text(self) -> bool:
+        """Then its prompt may be long, however short the body is."""
         return False
 
 
@@ -110,13 +146,14 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _drop_clients_own_keys(cls, fields: Any) -> Any:
         """A message that has its text under another key, or misspells a field, is still refused."""
         is_replayed = isinstance(fields, dict) and fields.get("role") == "assistant"
-        if not is_replayed or not fields.keys() & {"content", "tool_calls"}:
+        if not is_replayed or not fields.keys() & {"content", "tool_calls", "refusal"}:
             return fields
         ours = {name.replace("_", "") for name in cls.model_fields}
         return {
@@ -126,7 +163,9 @@ class Message(Body):
         }
 
     @model_validator(mode="after")
-    def _require_call_id(self) -> Self:
+    def _check_role(self) -> Self:
+        if self.refusal and self.role != "assistant":
+            raise ValueError('only the role "assistant" has a refusal')
         if self.role == "tool" and self.tool_call_id is None:
             raise ValueError('the role "tool" needs a tool_call_id')
         return self
@@ -140,6 +179,10 @@ class Conversation(Body):
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+
+    def may_hold_grammar(self) -> bool:
+        return bool(self.tools)
 
 
 class StreamOptions(Body):
@@ -182,6 +225,8 @@ class Generation(Sampling):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
     cache_salt: Salt | None = None
+    user: Any = None
+    safety_identifier: Any = None
     prompt_logprobs: TopLogprobs | None = None
     max_tokens: int | None = None
     logit_bias: dict[str, float] = Field({}, max_length=limits.LISTED_TOKENS)
@@ -195,6 +240,16 @@ class Generation(Sampling):
     def _keep_something(cls, count: int) -> int:
         if count == 0:
             raise ValueError("must be at least 1, or -1 for as many as fit")
+        return count
+
+    @field_validator("max_tokens", "max_completion_tokens", check_fields=False)
+    @classmethod
+    def _refuse_negative_length(cls, count: int) -> int:
+        if count < 0:  # to llama.cpp, -1 is no limit
+            raise ValueError(
+                "must not be negative. For no limit, leave max_tokens out of a chat, or set it to "
+                "the model's max_model_len"
+            )
         return count
 
     def may_hold_grammar(self) -> bool:

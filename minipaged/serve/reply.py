@@ -44,7 +44,9 @@ class Reply(Response):
                 answering.cancel()
                 leaving.cancel()
         record.was_abandoned = answering not in done
-        if answering in done and (response := answering.result()):
+        if record.was_abandoned:
+            self.answers.abandon()
+        elif response := answering.result():
             await response(scope, receive, send)
 
     async def _whole(self, outputs: AsyncCall) -> Response | None:

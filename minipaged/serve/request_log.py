@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,8 @@ logger.addHandler(logging.NullHandler())  # silent inside a program that has not
 POLLED_PATHS = ("/health", "/metrics", "/pool")
 CLIENT_LEFT = 499  # nginx's status for it
 LONGEST_VALUE = 300
+# Such an id lets anyone who has the key read a stored conversation, so only its start is logged.
+STORED_ID = re.compile(r"((?:resp|msg|rs|fc)_[0-9a-f]{8})[0-9a-f]+")
 
 
 class RequestLog:
@@ -86,5 +89,6 @@ class RequestLog:
         if not isinstance(value, str):
             return f"{value:.3f}s" if isinstance(value, float) else str(value)
         text = value.replace(self.key, "***") if self.key else value
+        text = STORED_ID.sub(r"\1", text)
         is_plain = SAFE_ID.fullmatch(text) and "=" not in text
         return text if is_plain else json.dumps(text[:LONGEST_VALUE])

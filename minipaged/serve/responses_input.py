@@ -1,16 +1,20 @@
-"""A request to `/v1/responses` becomes a chat request. Nothing is stored between requests."""
+"""A request to `/v1/responses` becomes a chat request."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
 from minipaged import checks
-from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
-from minipaged.serve.protocol import Body, Chat, Salt, Sampling
+from minipaged.serve.protocol import Body, Chat, Effort, Salt, Sampling
+from minipaged.serve.responses_history import is_reference, join_turns
 
-NOTHING_IS_STORED = "this server stores no responses. Send the whole conversation as input."
-_NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "store", "background")
+# These have the same name and meaning in a chat.
+_SHARED_FIELDS = (
+    *Sampling.model_fields,
+    *("model", "stream", "parallel_tool_calls", "chat_template_kwargs"),
+    *("cache_salt", "user", "safety_identifier"),
+)
 
 
 class Text(Body):
@@ -19,14 +23,18 @@ class Text(Body):
 
 
 class Reasoning(Body):
-    effort: Literal["none"] = "none"
-    summary: Literal["auto"] = "auto"
+    effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] = "auto"  # the whole thought is sent
+    context: Literal["auto"] = "auto"  # the template decides which earlier thoughts it shows
+    mode: Literal["standard"] = "standard"
 
 
 class ResponseRequest(Sampling):
     model: str | None = None
-    input: Any
+    input: Any = Field([])
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
     n: Literal[1] = 1
     stream: bool = False
@@ -38,37 +46,42 @@ class ResponseRequest(Sampling):
     reasoning: Reasoning = Reasoning()
     # Clients ask for this in order to send reasoning back. Ours can be sent back as it is.
     include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["disabled", "auto"] = "disabled"
     top_logprobs: Literal[0] = 0
     metadata: Any = None
     request_id: str | None = None
     cache_salt: Salt | None = None
+    user: Any = None
+    safety_identifier: Any = None
     chat_template_kwargs: dict[str, Any] = Field({})
-
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    store: bool = False
-    background: bool = False
 
     def may_hold_grammar(self) -> bool:
         return bool(super().may_hold_grammar() or self.tools or self.text.format != Text().format)
 
-    def as_chat(self) -> Chat:
-        for name in _NEED_STORAGE:
-            if getattr(self, name):
-                problem = f"{name} is not supported: {NOTHING_IS_STORED}"
-                raise ApiError(400, problem, name, "unsupported_parameter")
-        shared = {"model", "stream", "parallel_tool_calls", "chat_template_kwargs", "cache_salt"}
-        fields = {name: getattr(self, name) for name in shared | set(Sampling.model_fields)}
-        fields |= {
-            "messages": _messages(self.instructions, self.input),
+    def may_recall_text(self) -> bool:
+        items = self.input if isinstance(self.input, list) else []
+        return bool(self.previous_response_id) or any(map(is_reference, items))
+
+    def as_chat(self, history: list[dict[str, Any]]) -> Chat:
+        fields = {name: getattr(self, name) for name in _SHARED_FIELDS} | {
+            "messages": join_turns(self.instructions, history),
             "max_tokens": self.max_output_tokens,
             "tools": [_nested(f"tools[{i}]", tool) for i, tool in enumerate(self.tools)],
-            "tool_choice": _nested("tool_choice", self.tool_choice),
+            "tool_choice": _tool_choice(self.tool_choice),
             "response_format": _response_format(self.text.format),
+            "reasoning_effort": self.reasoning.effort,
         }
         return Chat.from_fields(fields)
+
+
+def _tool_choice(choice: Any) -> Any:
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return _nested("tool_choice", choice)
+    if not isinstance(listed := choice.get("tools"), list):
+        checks.reject("tool_choice.tools", "a list", listed)
+    tools = [_nested(f"tool_choice.tools[{i}]", tool) for i, tool in enumerate(listed)]
+    allowed = {"mode": choice.get("mode", "auto"), "tools": tools}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
 def _nested(where: str, tool: Any) -> Any:
@@ -91,74 +104,3 @@ def _response_format(text_format: dict[str, Any]) -> dict[str, Any]:
     if text_format["type"] == "json_schema" and not isinstance(text_format.get("schema"), dict):
         checks.reject("text.format.schema", "a JSON schema", text_format.get("schema"))
     return text_format | {"json_schema": text_format}
-
-
-def _messages(instructions: str | None, items: Any) -> list[dict[str, Any]]:
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    if not isinstance(items, list) or not items:
-        checks.reject("input", "a string or a non-empty list of items", items)
-    checks.integer("The number of items in input", len(items), 1, limits.MESSAGES - 1)
-    messages: list[dict[str, Any]] = []
-    for index, item in enumerate(items):
-        message = _message(f"input[{index}]", item)
-        last = messages[-1] if messages else {}
-        if _continues_turn(last, message):
-            calls = last.setdefault("tool_calls", [])
-            calls += message.pop("tool_calls", [])
-            if last.get("reasoning") and message.get("reasoning"):
-                last["reasoning"] += "\n" + message.pop("reasoning")
-            last |= {key: value for key, value in message.items() if value}
-        else:
-            messages.append(message)
-    if instructions and messages[0]["role"] in ("system", "developer"):  # templates allow only one
-        messages[0]["content"] = f"{instructions}\n\n{messages[0]['content']}"
-    elif instructions:
-        messages.insert(0, {"role": "system", "content": instructions})
-    return messages
-
-
-def _continues_turn(last: dict[str, Any], message: dict[str, Any]) -> bool:
-    """One turn's reasoning, text and calls are separate items, and its reasoning comes first."""
-    if not last.get("role") == message["role"] == "assistant":
-        return False
-    return not (last.get("content") and (message.get("content") or message.get("reasoning")))
-
-
-def _message(where: str, item: Any) -> dict[str, Any]:
-    if not isinstance(item, dict):
-        checks.reject(where, "an object", item)
-    match item.get("type") or "message":
-        case "message":
-            checks.one_of(
-                f"{where}.role", item.get("role"), ["user", "assistant", "system", "developer"]
-            )
-            return {"role": item["role"], "content": _text(f"{where}.content", item.get("content"))}
-        case "reasoning":
-            thought = _text(f"{where}.content", item.get("content") or "")
-            return {"role": "assistant", "reasoning": thought}
-        case "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            call = {"id": item.get("call_id"), "type": "function", "function": function}
-            return {"role": "assistant", "tool_calls": [call]}
-        case "function_call_output":
-            if not isinstance(call_id := item.get("call_id"), str):
-                checks.reject(f"{where}.call_id", "a string", call_id)
-            output = _text(f"{where}.output", item.get("output"))
-            return {"role": "tool", "tool_call_id": call_id, "content": output}
-        case "item_reference":
-            raise ApiError(400, f"{where} is an item_reference, but {NOTHING_IS_STORED}", where)
-        case kind:
-            raise ApiError(400, f"{where} has the type {kind!r}, which is not supported.", where)
-
-
-def _text(where: str, content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        checks.reject(where, "a string or a list of parts", content)
-    for part in content:
-        kinds = ["input_text", "output_text", "reasoning_text"]
-        checks.one_of(f"The type of a part of {where}", part.get("type"), kinds)
-        if not isinstance(part.get("text"), str):
-            checks.reject(f"The text of a part of {where}", "a string", part.get("text"))
-    return "\n".join(part["text"] for part in content)

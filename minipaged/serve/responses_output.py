@@ -6,6 +6,7 @@ An unstreamed response is built by the same code as a stream, and its events are
 import json
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from minipaged.checks import explain_failure
@@ -32,30 +33,42 @@ class ResponseAnswer:
     is_slow_to_format = False
 
     def __init__(
-        self, asked: ResponseRequest, request: Request, reply: ReplyFormat, model: str
+        self,
+        asked: ResponseRequest,
+        request: Request,
+        reply: ReplyFormat,
+        model: str,
+        keep: Callable[[Json], None] | None,
     ) -> None:
-        self.is_streamed, self.requests = asked.stream, [request]
+        """`keep` stores the response when it ends, before the client is told of that."""
+        self.is_streamed, self.requests, self._keep = asked.stream, [request], keep
         self.id = f"resp_{uuid.uuid4().hex}"
         self.results: dict[str, RequestOutput] = {}
         self._parser, self._num_characters = parser_for(reply), 0
         self._calls: list[ToolCall] = []  # they come last, so that the text is one message
         self._items: list[Json] = []
         self._open_part: Json | None = None  # of the last item
+        self._pieces: list[str] = []  # of that part's text, which is joined only once
         self._events: list[str] = []
         self._num_events = 0
         echoed = {
             "instructions",
             "max_output_tokens",
             "parallel_tool_calls",
+            "previous_response_id",
+            "text",
             "tool_choice",
             "tools",
+            "truncation",
         }
-        self._response = asked.model_dump(include=echoed | {"text", "store", "truncation"}) | {
+        self._response = asked.model_dump(include=echoed) | {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": asked.model or model,
             "metadata": asked.metadata or {},
+            "reasoning": {"effort": asked.reasoning.effort},
+            "store": keep is not None,
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
             "status": "in_progress",
@@ -89,8 +102,26 @@ class ResponseAnswer:
         if error:
             code = "invalid_prompt" if error.status == 400 else "server_error"
             details = {"code": code, "message": error.body()["error"]["message"]}
-            self._emit("failed", response=self._response | {"status": "failed", "error": details})
+            self._break_off("failed", details)
+            self._emit("failed", response=self._response)
         return self._take_events()
+
+    def abandon(self) -> None:
+        """A client that stops a stream has seen its ids, and may refer to them in its next turn."""
+        if self.is_streamed:
+            self._break_off("cancelled", None)
+
+    def _break_off(self, status: str, error: Json | None) -> None:
+        if self._response["status"] == "in_progress":
+            if self._open_part:  # with no events: on `done`, a client would parse the text
+                self._open_part["text"] = "".join(self._pieces)
+                self._items[-1]["status"] = "incomplete"
+            self._end(status=status, error=error)
+
+    def _end(self, **fields: Any) -> None:
+        self._response |= fields
+        if self._keep:
+            self._keep(self._response)
 
     def _finish(self, result: RequestOutput) -> None:
         is_cut = result.outputs[0].finish_reason != "stop"
@@ -100,30 +131,28 @@ class ResponseAnswer:
         self._close_text(status)
         for call in self._calls:
             self._add_call(call)
-        self._response |= {"status": status, "usage": self._usage(result)}
-        if is_cut:
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        details = {"reason": "max_output_tokens"} if is_cut else None
+        self._end(status=status, usage=self._usage(result), incomplete_details=details)
         self._emit(status, response=self._response)
 
     def _add_text(self, kind: str, text: str) -> None:
         if text:
-            part = self._open_part
-            if part is None or part["type"] != kind:
+            if self._open_part is None or self._open_part["type"] != kind:
                 self._close_text("completed")
-                part = self._open_text(kind)
-            part["text"] += text
+                self._open_text(kind)
+            self._pieces.append(text)
             self._emit_for_part(f"{kind}.delta", delta=text)
 
-    def _open_text(self, kind: str) -> Json:
+    def _open_text(self, kind: str) -> None:
         prefix, item, extras = _TEXT_ITEMS[kind]
         self._open_item(prefix, item | {"content": []})
         part = self._open_part = {"type": kind, "text": "", **extras}
         self._items[-1]["content"].append(part)
         self._emit_for_part("content_part.added", part=part)
-        return part
 
     def _close_text(self, status: str) -> None:
         if part := self._open_part:
+            part["text"], self._pieces = "".join(self._pieces), []
             self._emit_for_part(f"{part['type']}.done", text=part["text"])
             self._emit_for_part("content_part.done", part=part)
             self._close_item(status)

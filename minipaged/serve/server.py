@@ -7,15 +7,18 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from minipaged.checks import explain_failure
+
+if TYPE_CHECKING:  # a port that is taken should be reported before torch is imported
+    from minipaged.api.async_llm import AsyncLLM
 
 logger = logging.getLogger("minipaged")
 
@@ -60,19 +63,26 @@ def serve_until_stopped(
     app: ASGIApp,
     listener: socket.socket,
     shutdown_timeout: int,
-    give_up: Callable[[], None],
+    llm: "AsyncLLM",
     tls: dict[str, Any],
 ) -> None:
-    """On SIGTERM or Ctrl-C, take no new connection and let the answers in progress finish."""
+    """On SIGTERM or Ctrl-C, take no new connection and let the answers in progress finish.
 
-    def give_up_in_time() -> None:
-        while not server.should_exit:
+    It also returns if the engine fails, once the clients who were waiting have their errors.
+    """
+
+    def watch() -> None:
+        while not (server.should_exit or llm.has_failed):
             time.sleep(0.1)
+        if llm.has_failed:
+            server.config.timeout_graceful_shutdown = ERROR_REPLY_SECONDS
+            server.should_exit = True
+            return
         time.sleep(shutdown_timeout)
-        give_up()  # so that the clients who are left get an error, rather than a cut connection
+        llm.close()  # so that the clients who are left get an error, rather than a cut connection
 
     server = _make_server(app, shutdown_timeout + ERROR_REPLY_SECONDS, **tls)
-    threading.Thread(target=give_up_in_time, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # uvicorn raises it again once it has drained
     listener.listen()

@@ -3,7 +3,11 @@
 The model has to choose its own calls, so this takes SmolLM2-1.7B, and is not part of CI.
 """
 
+import json
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pydantic
 import pytest
@@ -119,6 +123,33 @@ def test_the_agents_sdk_uses_a_tool(get_weather):
 
     agent = Agent("a", model="tiny", tools=[function_tool(get_weather)])
     assert_used(get_weather, Runner.run_sync(agent, QUESTION).final_output)
+
+
+def run_ai_sdk(*arguments):
+    """Node finds the packages of a script on its standard input from the current folder."""
+    script = Path(__file__).with_name("ai_sdk.mjs").read_text("utf-8")
+    command, installed = ["node", "--input-type=module", "-"], Path(sys.prefix, "ai-sdk")
+    run = subprocess.run(
+        [*command, *arguments], input=script, cwd=installed, capture_output=True, encoding="utf-8"
+    )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize("mode", ["whole", "streamed"])
+def test_vercels_ai_sdk_holds_two_turns(mode):
+    """Only the model's first answer has the city, and the SDK sends back only that answer's id."""
+    questions = ["What is the capital of Norway?", "Repeat your last answer, word for word."]
+    run = run_ai_sdk(mode, "no tools", *questions)
+    assert ["Oslo" in answer for answer in run["answers"]] == [True, True]
+    assert "item_reference" in run["itemTypes"]
+
+
+@pytest.mark.parametrize("mode", ["whole", "streamed"])
+def test_vercels_ai_sdk_uses_a_tool_and_goes_on(mode):
+    run = run_ai_sdk(mode, "tools", QUESTION, "Thank you.")
+    assert run["cities"][:1] == ["Oslo"] and "sleet" in run["answers"][0].lower()
+    assert run["answers"][1] and {"item_reference", "function_call_output"} <= {*run["itemTypes"]}
 
 
 TOO_LONG = ["word " * 5000, "word " * 100_000]  # for the pool; and too long even to tokenise

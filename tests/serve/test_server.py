@@ -185,6 +185,11 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"logprobs": True, "top_logprobs": 20, "n": 100, "max_tokens": 999}, "logprobs"),
     ({"max_completion_tokens": 0}, "max_tokens"),
+    ({"max_tokens": -1}, "For no limit, leave max_tokens out"),
+    ({"repeat_penalty": 1.1}, "repeat_penalty is not supported. Use repetition_penalty."),
+    ({"cache_prompt": True}, "cache_salt"),
+    ({"guided_json": {}}, "Use structured_outputs."),
+    ({"reasoning": {"effort": "low"}}, "Use reasoning_effort."),
     ({"chat_template_kwargs": {"chat_template": "{{ 7 }}"}}, "may not set chat_template"),
     ({"chat_template": "{{ 7 }}"}, "chat_template is not supported"),
 ]
@@ -204,6 +209,7 @@ BAD_COMPLETIONS = [
     ({"n": 10**9}, "n:"),
     ({"prompt": ["a" * 2000] * 8, "n": 128, "echo": True}, "echoed tokens"),
     ({"best_of": 3}, "best_of"),
+    ({"n_predict": 3}, "Use max_tokens."),
     ({"suffix": "end"}, "suffix"),
     ({"temperature": float("nan")}, "temperature"),
     ({"temperature": "hot"}, "temperature"),
@@ -222,9 +228,12 @@ BAD = [
     ("/v1/completions", b"{", 400, "JSON"),
     ("/v1/completions", b"[]", 400, "JSON object"),
     ("/v1/completions", b'{"prompt": ' + b"[" * 100_000, 400, "JSON"),
-    ("/v1/completions", None, 405, "Method"),
-    ("/v1/embeddings", {}, 404, "Embeddings are not"),
-    ("/v1/other", {}, 404, "Not Found"),
+    ("/v1/completions", None, 405, "Method Not Allowed. This server has POST /v1/completions"),
+    ("/v1/embeddings", {}, 404, "Not Found. This server has POST /v1/completions, POST /v1/chat/"),
+    ("/v1/messages", {}, 404, "GET /v1/models, "),
+    ("/v1/conversations", {}, 404, "POST /v1/responses, GET /v1/responses/{response_id}"),
+    ("/v1/responses", {"input": "a", "max_tokens": 1}, 400, "Use max_output_tokens."),
+    ("/v1/responses", {"messages": QUESTION}, 400, "Use input."),
     ("/tokenize", {}, 400, "either"),
     ("/detokenize", {"tokens": [-1]}, 400, "token id"),
 ]
@@ -317,7 +326,9 @@ def test_own_defaults_template_and_names_and_a_drain_on_sigterm(tiny_folder, tmp
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     (tmp_path / "mine.jinja").write_text("{{ bos_token }}{{ messages[0].content }}!", "utf-16")
     flags = "--chat-template", tmp_path / "mine.jinja", "--served-model-name", "second"
-    with server_process(tmp_path, *flags) as server:
+    with server_process(tmp_path, *flags, "--allowed-hosts", "Mine.example") as server:
+        names = ["mine.example", "other.example"]
+        assert [server.call("/", headers={"Host": name}).status for name in names] == [200, 400]
         assert [model.id for model in server.client().models.list()] == ["tiny", "second"]
         chat = server.client().chat.completions.create
         asked = {"model": "second", "messages": [{"role": "user", "content": "Hi"}], "seed": 4}

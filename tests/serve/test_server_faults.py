@@ -3,14 +3,17 @@
 import io
 import json
 import socket
+import sys
 
 import pytest
 import torch
 
 from minipaged.bench import url
+from minipaged.bench.processes import http_process
 from minipaged.bench.workloads import Job
 from minipaged.serve import limits
-from support.servers import gated_server, wait_until
+from support.harness import python_environment
+from support.servers import Endpoint, gated_server, wait_until
 
 openai = pytest.importorskip("openai")
 
@@ -53,7 +56,8 @@ def test_large_bodies_in_transit_are_bounded_and_block_no_small_one(tiny_folder,
     large = {"prompt": "a" * 40_000}
     with gated_server(tiny_folder) as server:
         with socket.create_connection(("127.0.0.1", server.port)) as slow:
-            slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99999\r\n\r\n")
+            slow.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\n")
+            slow.sendall(b"Content-Length: 99999\r\n\r\n")
             slow.sendall(b" " * 90_000)
             wait_until(lambda: server.call("/tokenize", large).status == 429)
             assert server.call("/tokenize", {"prompt": "a"}).status == 200
@@ -97,6 +101,24 @@ def test_when_the_engine_fails_everyone_is_told(tiny_folder):
         assert waiting.getresponse().status == 503
         for path, body in [("/health", None), ("/pool", None), ("/v1/completions", LONG)]:
             assert server.call(path, body).status == 503
+
+
+FAILING_SERVER = """
+from minipaged.cli import main
+from minipaged.serve.load_log import LoadLog
+
+LoadLog.on_step = lambda self, event: 1 / 0
+main()
+"""
+
+
+def test_when_the_engine_fails_the_process_answers_and_exits_with_an_error(tiny_folder):
+    command = [sys.executable, "-c", FAILING_SERVER, "serve", tiny_folder, "--device", "cpu"]
+    with http_process([*command, "--num-blocks", 128], python_environment()) as running:
+        reply = Endpoint(running.url).call("/v1/completions", LONG)
+        assert reply.status == 503 and "division by zero" in reply.text
+        assert running.process.wait(60) == 2
+        assert "ERROR The engine failed." in running.log.read_text()
 
 
 @pytest.mark.parametrize("fault", [lambda *_: torch.full((1, 263), torch.nan), lambda *_: int("x")])

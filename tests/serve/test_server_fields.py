@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import processors
 
 from minipaged.text.token_texts import token_bytes
 from support.harness import drain, generate, greedy, harsh_llm
@@ -111,9 +112,17 @@ def test_a_replayed_message_may_have_keys_of_its_own(post):
 @pytest.mark.parametrize(("route", "prompt"), ROUTES)
 def test_labels_are_accepted_and_a_priority_is_not(post, route, prompt):
     labels = {"store": True, "echo": False, "priority": 0, "request_id": "mine"}
-    labels |= {"prompt_cache_options": {"mode": "implicit"}}
+    labels |= {"prompt_cache_options": {"mode": "implicit"}, "verbosity": "low"}
+    labels |= {"prediction": {"type": "content", "content": "Hello"}}
     assert post(route, **prompt, **labels)["choices"] == post(route, **prompt)["choices"]
     assert post(route, 400, **prompt, priority=1)["error"]["param"] == "priority"
+
+
+def test_the_labels_and_hints_of_a_response_are_accepted(post):
+    labels = {"client_metadata": {"turn": "1"}, "max_tool_calls": 1, "text": {"verbosity": "low"}}
+    labels |= {"reasoning": {"summary": "detailed"}, "background": False, "truncation": "auto"}
+    first, second = (post("responses", input="Hi", **fields)["output"] for fields in (labels, {}))
+    assert first[0]["content"] == second[0]["content"]
 
 
 @pytest.mark.parametrize(("route", "prompt"), ROUTES)
@@ -161,39 +170,58 @@ def test_special_tokens_and_truncation(post, route, prompt):
     whole = ids()
     assert ids(add_special_tokens=True) == [0, *ids(add_special_tokens=False)]
     assert whole == ids(add_special_tokens=route == "completions") == ids(truncate_prompt_tokens=99)
-    assert ids(truncate_prompt_tokens=5) == whole[-5:]
+    assert ids(truncate_prompt_tokens=5) == [0, *whole[-4:]]
     assert ids(truncate_prompt_tokens=5, truncation_side="right") == whole[:5]
     huge = "x" * 100_000 + TEXT
     long = {"prompt": huge} if "prompt" in prompt else {"messages": [HELLO[0] | {"content": huge}]}
     assert (
         len(kept := ids(**long, truncate_prompt_tokens=-1)) == 256 - 4 and kept[-9:] == whole[-9:]
     )
+    assert kept[0] == 0
     post(route, 400, **prompt, truncate_prompt_tokens=0)
+    post(route, 400, **prompt, truncate_prompt_tokens=1)
     post(route, 400, **prompt, truncate_prompt_tokens=-1, max_tokens=256)
     room = 16 if route == "completions" else 256 // 4
     assert len(ids(**long, truncate_prompt_tokens=-1, max_tokens=None)) == 256 - room
 
 
 def test_a_truncated_prompt_is_answered_and_echoed_as_it_was_cut(post, llm):
-    (choice,) = post("completions", prompt=TEXT, truncate_prompt_tokens=7, echo=True)["choices"]
-    answer = generate(llm, llm.get_tokenizer().encode(TEXT)[-7:], greedy(4))
-    assert choice["text"] == "sixteen" + answer.text
+    (choice,) = post("completions", prompt=TEXT, truncate_prompt_tokens=8, echo=True)["choices"]
+    assert choice["text"] == "sixteen" + generate(llm, "sixteen", greedy(4)).text
 
 
-@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses"])
-def test_a_salt_separates_prefix_caches(post, route):
-    text = route[:4] + TEXT
-    prompt = {"messages": [{"role": "user", "content": text}]}
-    prompt = {"completions": {"prompt": text}, "responses": {"input": text}}.get(route, prompt)
+@pytest.mark.parametrize(("given", "kept"), [([0, 5, 6, 7], [0, 7]), ([4, 5, 6, 7], [6, 7])])
+def test_truncated_token_ids_keep_a_start_token_only_if_they_had_one(post, given, kept):
+    reply = post("completions", prompt=given, truncate_prompt_tokens=2, return_token_ids=True)
+    assert about_prompt(reply)["prompt_token_ids"] == kept
 
-    def cached(salt):
-        usage = post(route, **prompt, cache_salt=salt)["usage"]
-        return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])[
-            "cached_tokens"
-        ]
 
-    assert [cached(salt) > 0 for salt in ("a", "b", None, "a", None)] == [False] * 3 + [True] * 2
-    post(route, 400, **prompt, cache_salt="")
+@pytest.mark.parametrize("length", [50, 100_000])
+@pytest.mark.parametrize(("ending", "is_kept"), [("", True), ("<s>assistant", False)])
+def test_a_start_token_that_only_the_template_writes(
+    server, post, monkeypatch, length, ending, is_kept
+):
+    """One that opens every turn is no start token. Kept, it would make "system" a role."""
+    tokenizer = server.llm.get_tokenizer()
+    monkeypatch.setattr(tokenizer.backend_tokenizer, "post_processor", processors.Sequence([]))
+    monkeypatch.setattr(tokenizer, "chat_template", "<s>user {{ messages[0].content }}" + ending)
+    messages = [{"role": "user", "content": "x" * length + "system"}]
+    expected = tokenizer.encode("<s>system" if is_kept else f"xsystem{ending}")
+    fields = {"truncate_prompt_tokens": len(expected), "return_token_ids": True}
+    assert post("chat/completions", messages=messages, **fields)["prompt_token_ids"] == expected
+
+
+@pytest.mark.parametrize(("route", "prompt"), [*ROUTES, ("responses", {"input": "Hi"})])
+def test_on_a_greedy_model_a_setting_that_needs_sampling_turns_it_on(post, route, prompt):
+    def answer(**fields):
+        limit = "max_output_tokens" if route == "responses" else "max_tokens"
+        reply = post(route, **prompt, **fields, **{limit: 40})
+        return reply.get("choices") or reply["output"][0]["content"]
+
+    sampling = {"seed": 1, "top_p": 0.9} | ({} if route == "responses" else {"n": 3})
+    assert answer(**sampling) == answer(**sampling, temperature=1)
+    assert answer(**sampling) != answer(**sampling, temperature=0)
+    assert answer(n=1, top_p=1, top_k=-1, min_p=0) == answer() == answer(temperature=0)
 
 
 def test_a_salt_holds_for_forks_and_for_a_draft_models_cache(tiny_folder):

@@ -96,6 +96,17 @@ def test_an_error_is_logged_with_its_cause_and_no_prompt_or_key(server, path, bo
     assert not re.search(f"xyzzy|{KEY}", server.log.read_text())
 
 
+def test_the_log_has_no_id_that_would_open_a_stored_response(server):
+    reply = server.call("/v1/responses", {"input": SECRET, "max_output_tokens": 2})
+    response = json.loads(reply.text)
+    ids, path = [response["id"], response["output"][0]["id"]], f"/v1/responses/{response['id']}"
+    assert entry(server, reply)["response"] == response["id"][:13]
+    later = [server.call(path), server.call(path, method="DELETE")]
+    later.append(server.call("/v1/responses", {"input": [{"id": ids[1]}]}))
+    assert [entry(server, each)["status"] for each in later] == ["200", "200", "400"]
+    assert not any(each[-24:] in server.log.read_text() for each in ids)
+
+
 def test_a_clients_text_stays_on_its_line(server):
     forged = '\n2026-01-01T00:00:00.000+00:00 INFO id=forged \u2028\x1b[2J" status=200'
     replies = [
@@ -204,10 +215,14 @@ def test_origins_as_people_write_them():
         (["--ssl-certfile", __file__], "PEM format"),
         (["--ssl-certfile", __file__, "--ssl-ca-certs", __file__], "--ssl-cert-reqs"),
         (["--log-level", "loud"], "--log-level"),
+        (["--allowed-hosts", "http://a.example"], "--allowed-hosts"),
+        (["--allowed-hosts", "a.example:8000"], "without a port"),
+        (["--allowed-hosts", "a.*.example"], "--allowed-hosts"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
-def test_a_bad_flag_is_refused_before_any_model_is_read(flags, problem):
+def test_a_bad_flag_is_refused_before_any_model_is_read(flags, problem, monkeypatch):
+    monkeypatch.setattr("minipaged.cli.serve.start_server_log", lambda level: None)
     with pytest.raises(ValueError, match=problem):
         app(["serve", "/no/such/model", "--port", "0", *flags], standalone_mode=False)
 
@@ -227,7 +242,7 @@ def test_https_with_a_clients_certificate_and_a_quiet_log(tiny_folder, tmp_path)
     def status(context, path="/v1/models"):
         connection = http.client.HTTPSConnection("127.0.0.1", port, context=context, timeout=60)
         try:
-            connection.request("GET", path)
+            connection.request("GET", path, headers={"Host": "any.example"})
             return connection.getresponse().status
         except OSError:
             return None

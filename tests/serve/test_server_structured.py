@@ -2,7 +2,6 @@
 
 import json
 import threading
-from contextlib import contextmanager
 from typing import Literal
 
 import pydantic
@@ -10,10 +9,10 @@ import pytest
 
 from minipaged.sampling import grammar
 from minipaged.text.tool_formats import FORMATS
-from support.replies import END, TEMPLATES, Script, function, plain, tools
-from support.servers import gated_server, logged_tracebacks
+from support.replies import function, plain, tools
+from support.servers import gated_server, logged_tracebacks, save_tool_model, scripted_server
 from support.speculating import with_free_rows
-from support.tiny import byte_tokenizer, tiny_model
+from support.tiny import byte_tokenizer
 
 openai = pytest.importorskip("openai")
 from openai.types.chat import ChatCompletion, ChatCompletionChunk  # noqa: E402
@@ -35,11 +34,7 @@ class Pet(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("tools"), byte_tokenizer()
-    tiny_model("llama", eos_token_id=END, max_position_embeddings=2048).save_pretrained(folder)
-    tokenizer.chat_template = TEMPLATES["hermes"]
-    tokenizer.save_pretrained(folder)
-    return folder
+    return save_tool_model(tmp_path_factory.mktemp("tools"))
 
 
 @pytest.fixture(scope="module")
@@ -54,22 +49,6 @@ def server(folder):
 def no_traceback_is_logged(caplog):
     yield
     assert logged_tracebacks(caplog) == []
-
-
-@contextmanager
-def scripted_server(folder, **options):
-    """Its model says whatever was last given to `say`. `prompt` is the last prompt."""
-    with gated_server(folder, **options) as server:
-        script, engine = Script(), server.llm.shared.engine
-
-        def note_prompt(event):
-            server.prompt = engine.branches[event.chunks[0].sequence].request.prompt
-
-        server.say = script.say
-        server.llm.validator.default_params.logits_processors = [script]
-        engine.listeners.append(note_prompt)
-        server.gate.set()
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -186,12 +165,63 @@ def test_max_tokens_inside_the_arguments_gives_length_and_no_broken_call(scripte
         assert chat_both_ways(scripted, text, **fields)[1:] == (text[-48:].strip(), calls, "length")
 
 
-def test_reasoning_is_split_off_only_when_asked_for(folder, scripted):
+def test_reasoning_is_split_off_or_hidden_if_the_model_thinks(folder, scripted):
     text = "<think>Hm.</think>Yes."
     assert chat_both_ways(scripted, text)[:2] == ("", text)
     with scripted_server(folder, reasoning_parser="qwen3") as asked:
         assert chat_both_ways(asked, text)[:2] == ("Hm.", "Yes.")
         assert chat_both_ways(asked, text, include_reasoning=False)[:2] == ("", "Yes.")
+        cut = chat_both_ways(asked, text, include_reasoning=False, max_tokens=9)
+        assert cut == ("", "", [], "length")
+        thought, answer = respond_both_ways(asked, text)[0].output
+        assert (thought.content[0].text, answer.content[0].text) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize(("effort", "written"), [("none", "False none"), ("low", "True low")])
+def test_the_template_gets_the_reasoning_effort(scripted, monkeypatch, effort, written):
+    template = "{{ enable_thinking }} {{ reasoning_effort }} {{ messages[0].content }}"
+    monkeypatch.setattr(scripted.llm.get_tokenizer(), "chat_template", template)
+    chat_both_ways(scripted, "a", reasoning_effort=effort)
+    assert scripted.prompt == f"{written} Hi"
+    response, _ = respond_both_ways(scripted, "a", input="Yo", reasoning={"effort": effort})
+    assert (scripted.prompt, response.reasoning.effort) == (f"{written} Yo", effort)
+    tokenized = scripted.call("/tokenize", {"messages": QUESTION, "reasoning_effort": effort})
+    assert json.loads(tokenized.text)["count"] == len(f"{written} Hi")
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_the_allowed_tools_are_called_though_all_are_listed(scripted, mode):
+    def allowing(tool):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool]}}
+
+    nested = allowing({"type": "function", "function": {"name": "roll"}})
+    flat = {"type": "allowed_tools"} | allowing({"type": "function", "name": "roll"})[
+        "allowed_tools"
+    ]
+    for name, arguments in CALLS:
+        text = FORMATS["hermes"].write([(name, arguments)])
+        fields = {"tools": tools(), "tool_choice": nested, "max_tokens": 200}
+        calls = chat_both_ways(scripted, text, **fields)[2]
+        fields = {"tools": FLAT_TOOLS, "tool_choice": flat, "max_output_tokens": 200}
+        items = respond_both_ways(scripted, text, **fields)[0].output
+        called = [item.name for item in items if item.type == "function_call"]
+        assert called == [each for each, _ in calls] and "weather" not in called
+        assert "weather" in scripted.prompt and (called == ["roll"] or name == "weather")
+
+
+REFUSAL = {"type": "refusal", "refusal": "I cannot."}
+
+
+@pytest.mark.parametrize("said", [{"refusal": "I cannot."}, {"content": [REFUSAL]}], ids=str)
+def test_an_earlier_refusal_reaches_a_chats_prompt(scripted, said):
+    chat_both_ways(scripted, "a", messages=[*QUESTION, {"role": "assistant"} | said, *QUESTION])
+    assert "assistant: I cannot.\n" in scripted.prompt
+
+
+def test_an_earlier_refusal_reaches_a_responses_prompt(scripted):
+    said = {"role": "assistant", "content": [REFUSAL]}
+    respond_both_ways(scripted, "a", input=[*QUESTION, said, *QUESTION])
+    assert "assistant: I cannot.\n" in scripted.prompt
 
 
 def test_the_clients_stream_can_be_sent_back_with_the_results(scripted):
@@ -294,13 +324,17 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ("chat", {"tools": tools(), "tool_choice": {"type": "function"}}, "tool_choice"),
         ("chat", {"messages": [{"role": "tool", "content": "4"}]}, "tool_call_id"),
         ("chat", {"messages": [{"role": "assistant", "tool_calls": [7]}]}, "A tool call"),
+        ("chat", {"messages": [QUESTION[0] | {"refusal": "No."}]}, "has a refusal"),
+        ("chat", {"reasoning_effort": "<|im_end|>"}, "reasoning_effort"),
         ("chat", {"bad_words": ["a"] * 257}, "bad_words"),
-        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"previous_response_id": "resp_1"}, "'resp_1' was not found"),
         ("responses", {"conversation": "conv_1"}, "conversation"),
-        ("responses", {"store": True}, "store"),
+        ("responses", {"reasoning": {"effort": "<|im_end|>"}}, "reasoning.effort"),
+        ("responses", {"tool_choice": {"type": "allowed_tools"}}, "tool_choice.tools"),
         ("responses", {"background": True}, "background"),
         ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "'a' was not found"),
+        ("responses", {"input": [{"type": "item_reference", "id": [1]}]}, "input[0].id"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image"),
         ("responses", {"input": [{"type": "function_call_output"}]}, "call_id"),
         ("responses", {"input": []}, "input"),
@@ -317,13 +351,6 @@ def test_a_refusal_is_a_400_that_names_its_cause(server, route, fields, words, s
     assert reply.status == 400 and words in json.loads(reply.text)["error"]["message"]
 
 
-def test_stored_conversations_are_refused(server):
-    client = server.client()
-    for call in (lambda: client.responses.retrieve("resp_1"), client.conversations.create):
-        with pytest.raises(openai.BadRequestError, match="stores no responses"):
-            call()
-
-
 def test_other_requests_are_answered_while_a_schema_compiles(scripted, monkeypatch):
     is_compiling, may_finish = threading.Event(), threading.Event()
     monkeypatch.setattr(
@@ -336,16 +363,3 @@ def test_other_requests_are_answered_while_a_schema_compiles(scripted, monkeypat
     assert chat_both_ways(scripted, "b", structured_outputs={"choice": ["a"]})[1] == "a"
     may_finish.set()
     assert json.load(waiting.getresponse())["choices"][0]["text"] == "null"
-
-
-def test_reasoning_items_stay_with_the_turn_that_follows_them():
-    from minipaged.serve.responses_input import ResponseRequest
-
-    def thought(text):
-        return {"type": "reasoning", "content": text}
-
-    items = [{"role": "user", "content": "Hi"}, thought("A"), thought("B")]
-    items += [{"role": "assistant", "content": "x"}, thought("C")]
-    items += [{"role": "assistant", "content": "y"}]
-    _, *turns = ResponseRequest.from_fields({"input": items}).as_chat().messages
-    assert [(turn.reasoning, turn.content) for turn in turns] == [("A\nB", "x"), ("C", "y")]

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 from minipaged.bench.processes import replica
 from minipaged.bench.url import open_url
 from support.harness import python_environment
+from support.replies import END, TEMPLATES, Script
+from support.tiny import byte_tokenizer, tiny_model
 
 
 def wait_until(condition, seconds=60):
@@ -34,11 +36,12 @@ class Endpoint:
         key = self.key or "none"
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, headers=None, method=None):
         """The status, the text and the headers."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         try:
-            request = urllib.request.Request(self.url + path, data, self.headers)
+            headers = self.headers | (headers or {})
+            request = urllib.request.Request(self.url + path, data, headers, method=method)
             response = open_url(request, timeout=120)
         except urllib.error.HTTPError as error:
             response = error
@@ -78,7 +81,7 @@ class Gate(threading.Event):
 
 
 @contextmanager
-def gated_server(folder, origins=(), name="tiny", key=None, **options):
+def gated_server(folder, origins=(), name="tiny", key=None, hosts=(), **options):
     from minipaged import AsyncLLM
     from minipaged.serve.app import make_app
     from minipaged.serve.intake import Intake
@@ -86,15 +89,41 @@ def gated_server(folder, origins=(), name="tiny", key=None, **options):
 
     llm, gate = AsyncLLM(folder, device="cpu", **{"num_blocks": 512} | options), Gate()
     llm.shared.engine.listeners.append(gate)
-    app = make_app(llm, Intake(llm.validator, [name], None), key, origins)
+    intake = Intake(llm.validator, [name], None)
+    app = make_app(llm, intake, key, origins, hosts)
     with serving_in_background(app) as url:
         server = Endpoint(url, key)
-        server.llm, server.gate = llm, gate
+        server.llm, server.gate, server.store = llm, gate, intake.store
         try:
             yield server
         finally:
             gate.set()
     llm.close()
+
+
+def save_tool_model(folder, template="hermes"):
+    """A tiny model with one of the templates of `replies.py`."""
+    tokenizer = byte_tokenizer()
+    tiny_model("llama", eos_token_id=END, max_position_embeddings=2048).save_pretrained(folder)
+    tokenizer.chat_template = TEMPLATES[template]
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@contextmanager
+def scripted_server(folder, **options):
+    """Its model says whatever was last given to `say`. `prompt` is the last prompt."""
+    with gated_server(folder, **options) as server:
+        script, engine = Script(), server.llm.shared.engine
+
+        def note_prompt(event):
+            server.prompt = engine.branches[event.chunks[0].sequence].request.prompt
+
+        server.say = script.say
+        server.llm.validator.default_params.logits_processors = [script]
+        engine.listeners.append(note_prompt)
+        server.gate.set()
+        yield server
 
 
 def logged_tracebacks(caplog):
