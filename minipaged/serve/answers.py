@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from minipaged.engine.choices import Request
-from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
 from minipaged.serve import protocol
 from minipaged.serve.errors import ApiError
 from minipaged.text.detokenizer import Detokenizer, decode
@@ -29,7 +29,7 @@ class Answer:
     def __init__(self, index: int, request: Request, asked: protocol.Generation) -> None:
         self.index, self.request, self.asked = index, request, asked
         self.num_characters = self.num_tokens = 0
-        self.has_begun = self.has_ended = False
+        self.has_begun = self.has_ended = self.has_failed = False
 
     def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
         text = output.text[self.num_characters :]
@@ -42,7 +42,12 @@ class Answer:
         choice: Json = {"index": self.index, "finish_reason": output.finish_reason}
         if self.asked.max_tokens == 0:  # only the echo was wanted
             text, token_ids, choice["finish_reason"] = "", [], "length"
-        self.has_ended = bool(output.finish_reason)
+        self.has_ended, self.has_failed = (
+            bool(output.finish_reason),
+            output.finish_reason == "error",
+        )
+        if self.has_failed:
+            choice["stop_reason"] = output.stop_reason
         choice |= self.content(result, text, token_ids, logprobs)
         if self.asked.return_token_ids:
             choice["token_ids"] = token_ids
@@ -65,11 +70,12 @@ class ChatAnswer(Answer):
     ) -> None:
         super().__init__(index, request, asked)
         self.parser = None if reply.is_plain else parser_for(reply)
-        self.shows_reasoning, self.num_calls = asked.include_reasoning, 0
+        self.shows_reasoning = asked.include_reasoning
+        self.calls: list[ToolCall] = []  # held until the end, when they are known to be valid
 
     def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
         choice = super().delta(result, output)
-        if choice and self.num_calls and choice["finish_reason"] == "stop":
+        if choice and self.calls and choice["finish_reason"] == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
 
@@ -91,6 +97,8 @@ class ChatAnswer(Answer):
         return content | {"logprobs": {"content": entries}}
 
     def _message(self, text: str) -> Json:
+        if self.has_failed:  # or a client would parse it
+            return {"content": None}
         if self.parser is None:
             return {"content": text}
         parts = self.parser.feed(text, self.has_ended)
@@ -99,10 +107,12 @@ class ChatAnswer(Answer):
             message["content"] = parts.content or None
         if parts.reasoning and self.shows_reasoning:
             message["reasoning"] = parts.reasoning
-        for call in parts.tool_calls:
-            index = {"index": self.num_calls} if self.asked.stream else {}
-            message.setdefault("tool_calls", []).append(index | dataclasses.asdict(call))
-            self.num_calls += 1
+        self.calls += parts.tool_calls
+        if self.calls and self.has_ended:
+            message["tool_calls"] = [
+                ({"index": index} if self.asked.stream else {}) | dataclasses.asdict(call)
+                for index, call in enumerate(self.calls)
+            ]
         return message
 
     def _best(self, row: Logprobs) -> list[Json]:

@@ -71,6 +71,12 @@ class _ErrorResponse(JSONResponse):
         await super().__call__(scope, receive, send)
 
 
+def answer_failed(reason: str) -> ApiError:
+    failure = ApiError(400, reason, code="answer_failed")
+    failure.cause = "The answer failed its constraint."  # the reason quotes the answer
+    return failure
+
+
 def context_length_exceeded(max_length: int, problem: str, param: str) -> ApiError:
     """Clients such as LangChain and LiteLLM look for these phrases, and some for the code."""
     limit = f"This model's maximum context length is {max_length} tokens"

@@ -17,7 +17,7 @@ DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")  # a browser l
 
 def read_list(name: str, flags: list[str]) -> list[str]:
     """Each flag holds one value, several with commas between, or a JSON list as in vLLM."""
-    values = []
+    values: list[object] = []
     for flag in flags:
         with checks.explain_failure(f"{name} is not a JSON list"):
             values += json.loads(flag) if flag.startswith("[") else flag.split(",")

@@ -10,8 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from minipaged.api.async_call import AsyncCall
 from minipaged.api.async_llm import AsyncLLM
+from minipaged.outputs import RequestOutput
 from minipaged.serve.answers import Answers
-from minipaged.serve.errors import ApiError
+from minipaged.serve.errors import ApiError, answer_failed
 from minipaged.serve.record import RequestRecord, record_of
 from minipaged.serve.responses_output import ResponseAnswer
 
@@ -52,7 +53,7 @@ class Reply(Response):
     async def _whole(self, outputs: AsyncCall) -> Response | None:
         try:
             async for result in outputs:
-                self.answers.results[result.request_id] = result
+                self._take(result)
         except Exception as error:  # the engine has logged any traceback
             return ApiError.from_exception(error).response()
         return await self._format(lambda: JSONResponse(self.answers.whole()), is_large=True)
@@ -64,7 +65,7 @@ class Reply(Response):
         try:
             async for result in outputs:
                 is_first = result.request_id not in self.answers.results  # and may hold an echo
-                self.answers.results[result.request_id] = result
+                self._take(result)
                 events = partial(self.answers.events, result)
                 if body := await self._format(events, is_large=is_first):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
@@ -74,6 +75,15 @@ class Reply(Response):
             ending = self.answers.last_events(record.error)
         await send({"type": "http.response.body", "body": ending})
         return None
+
+    def _take(self, result: RequestOutput) -> None:
+        """An answer may fail its constraint. If all do, so does the request."""
+        results = self.answers.results
+        results[result.request_id] = result
+        if result.finished and len(results) == len(self.answers.requests):
+            outputs = (output for each in results.values() for output in each.outputs)
+            if all(output.finish_reason == "error" for output in outputs):
+                raise answer_failed(str(result.outputs[0].stop_reason))
 
     async def _format(self, make: Callable[[], Any], is_large: bool) -> Any:
         """Logprobs and echoes are formatted on a thread, so that they block no other stream."""
