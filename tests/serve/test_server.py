@@ -366,4 +366,4 @@ def test_the_examples_in_the_docs_run(capsys):
         server.gate.set()
         exec(example.replace("http://127.0.0.1:8000", server.url), {"__name__": "example"})
     printed = capsys.readouterr().out
-    assert "Tokyo" in printed and printed.count("name='Maria' age=34") == 2
+    assert "Tokyo" in printed and "Rome" in printed and printed.count("name='Maria' age=34") == 2
