@@ -12,7 +12,7 @@ ARRAY = re.compile(r"""\s*\[\s*[\[\]"{]""")
 SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def parse_or_none(text: str) -> Any:
+def parse_or_none(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TextIO
 
 from minipaged import checks
-from minipaged.batch.json_files import is_document, read_elements
+from minipaged.batch.entry_fields import ALL_FIELDS
+from minipaged.batch.json_files import is_document, parse_or_none, read_elements
 from minipaged.batch.lines import Line, read_lines
 from minipaged.batch.tables import Table
-from minipaged.batch.text_files import check_text
+from minipaged.batch.template import Template, refuse_column
+from minipaged.batch.text_files import TextFile
 
 logger = logging.getLogger("minipaged")
 
@@ -24,7 +26,7 @@ ENCODING_ADVICE = "Name its encoding, as in --encoding cp1252 or --encoding shif
 
 
 class PromptFile:
-    """It can be read any number of times. `entry` is what an entry is called: a line, say."""
+    """Each reading gives the same entries. `entry` is what one is called: a line, say."""
 
     def __init__(
         self,
@@ -32,24 +34,35 @@ class PromptFile:
         encoding: str | None = None,
         format: str | None = None,
         column: str | None = None,
+        template: Template | None = None,
     ) -> None:
         checks.one_of("--format", format or "text", KINDS)
-        self.path, self.encoding = path, check_text(path, encoding, ENCODING_ADVICE)
-        by_name = SUFFIXES.get(path.suffix.lower(), "table" if column else "text")
+        if column and template:
+            raise ValueError("Give --column or --template, which names its own columns.")
+        self.path, self.text = path, TextFile(path, encoding, ENCODING_ADVICE)
+        has_columns = column or (template and template.columns != ["prompt"])
+        by_name = SUFFIXES.get(path.suffix.lower(), "table" if has_columns else "text")
         self.kind, self.entry, self.table = KINDS[format] if format else by_name, "line", None
         if column and self.kind != "table":
             raise ValueError(f"--column is for CSV and TSV. If {path} is one, add --format csv.")
         with self._open() as file:
             start = [line.text for line in islice(read_lines(file), 2)]
             if not start:
-                return
+                raise ValueError("it holds no prompts.")
             first, second = start[0], start[1] if len(start) > 1 else None
             if self.kind == "table":
-                self.entry, self.table = "row", self._find_table(file, column or "prompt", first)
+                self.entry, self.table = "row", _find_table(file, first, column, template)
             elif self.kind == "json" and is_document(first, second):
                 self.entry = "element"
             elif self.kind == "text" and not format:
                 self._require_plain_text(file, first, second)
+        self.count = self.last_number = 0
+        for line in self:
+            self.count, self.last_number = self.count + 1, line.number
+        if not self.count:
+            raise ValueError(f"{path} holds no prompts.")
+        if template and not self.table:
+            self._require_fields(template)
 
     def __iter__(self) -> Iterator[Line]:
         with self._open() as file:
@@ -60,34 +73,33 @@ class PromptFile:
 
     @contextmanager
     def _open(self) -> Iterator[TextIO]:
-        with self.path.open(encoding=self.encoding) as file:
+        with self.text.open() as file:
             try:
                 yield file
             except ValueError as error:
                 raise ValueError(f"Cannot read {self.path}: {error}") from None
 
-    def _find_table(self, file: TextIO, column: str, first_line: str) -> Table:
-        if (table := Table.find(file, column)) is None:
-            raise ValueError(
-                f"it has no column called {column!r}, and begins {first_line[:100]!r}. Name the "
-                "column of prompts with --column, or make each line a prompt with --format text."
-            )
-        if table.header_row > 1:
-            logger.warning(f"The header is row {table.header_row}. What is above it is not used.")
-        if table.unused_columns:
-            logger.warning(f"These columns are not used: {table.unused_columns[:20]}.")
-        return table
+    def _require_fields(self, template: Template) -> None:
+        """Some entry must have each. One that lacks any is only a bad entry."""
+        known: list[str] = []
+        for line in self:
+            entry = line.text if self.kind == "text" else parse_or_none(line.text)
+            names = ["prompt"] if isinstance(entry, str) else entry
+            if isinstance(entry, str | dict):
+                known = known or list(names)  # the first entry's, for the message
+                known += [name for name in template.columns if name in names and name not in known]
+            if set(template.columns) <= set(known):
+                return
+        template.require_columns(known, str(self.path))
 
     def _require_plain_text(self, file: TextIO, first: str, second: str | None) -> None:
         """Only the user can say whether JSON or a header is meant as a prompt."""
         named = {SUFFIXES.get(suffix.lower()) for suffix in self.path.suffixes[-2:]}
         if JSON_OPENING.match(first) or "json" in named:
             looks, format = "JSON", "jsonl"
-        elif _has_a_header(file, second) or "table" in named:
+        elif _has_a_header(file, second) or "table" in named or _have_tabs(first, second):
             looks, format = "a table", "csv"
         else:
-            if first.strip().count("\t") == (second or "").strip().count("\t") > 0:
-                logger.warning("Each whole line is a prompt, tabs too. For a table, give --column.")
             return
         raise ValueError(
             f"it looks like {looks}. Add --format {format} to read it so, or --format text to make "
@@ -95,8 +107,53 @@ class PromptFile:
         )
 
 
+def _find_table(
+    file: TextIO, first_line: str, column: str | None, template: Template | None
+) -> Table:
+    columns = {n: n for n in template.columns} if template else {"prompt": column or "prompt"}
+    table = Table.find(file, columns)
+    if table is None and template:
+        refuse_column(
+            template.columns[0], f"it has no such column, and begins {first_line[:200]!r}"
+        )
+    if table is None:
+        raise ValueError(
+            f"it has no column called {columns['prompt']!r}, and begins {first_line[:100]!r}. Name "
+            "the column of prompts with --column, build them from columns with --template, or make "
+            "each line a prompt with --format text."
+        )
+    if table.missing_fields:
+        refuse_column(table.missing_fields[0], f"its columns are {table.names[:20]}")
+    if number := table.data_above_header():
+        raise ValueError(
+            f"row {table.header_row} is its header, but row {number} looks like data. Move the "
+            "header to the top, or put a blank row above it if the earlier rows are not prompts."
+        )
+    if titles := [cell[:40] for row in table.above for cell in row if cell.strip()]:
+        logger.warning(f"The header is row {table.header_row}. Not used, above it: {titles[:5]}.")
+    if column is None and template is None:
+        _refuse_settings(table.unused_columns)
+    if table.unused_columns:
+        logger.warning(f"These columns are not used: {table.unused_columns[:20]}.")
+    return table
+
+
+def _refuse_settings(columns: list[str]) -> None:
+    """A JSON entry could set these, so the table's author may expect them to count."""
+    for name in columns:
+        if re.sub("[ -]", "_", name) in {*ALL_FIELDS, "system", "system_prompt"}:
+            raise ValueError(
+                f"its column {name!r} looks like a setting, and a table can hold none. Use flags "
+                "or JSON Lines for settings. If it is only data, add --column prompt."
+            )
+
+
+def _have_tabs(first_line: str, second_line: str | None) -> bool:
+    return first_line.strip().count("\t") == (second_line or "").strip().count("\t") > 0
+
+
 def _has_a_header(file: TextIO, second_line: str | None) -> bool:
     """A sentence may begin "Prompt, ..." too, so the next line must have as many cells."""
-    if (table := Table.find(file, "prompt", within=1)) is None or second_line is None:
+    if (table := Table.find(file, {"prompt": "prompt"}, within=1)) is None or second_line is None:
         return False
     return second_line.count(table.dialect["delimiter"]) >= len(table.names) - 1

@@ -1,10 +1,10 @@
 """Feeding the engine from a file, a window of lines at a time."""
 
 import sys
-from itertools import takewhile
 
 from tqdm import tqdm
 
+from minipaged.batch.endings import Failure, find_failure, was_cut_off_by_the_run
 from minipaged.batch.jobs import Job, JobReader
 from minipaged.batch.lines import Line
 from minipaged.batch.prompts import PromptFile
@@ -15,28 +15,27 @@ from minipaged.outputs import RequestOutput
 CACHED_TOKENS = 16_384  # enough to keep a common opening; the whole pool would fill with the rest
 
 
-def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: JobReader) -> int:
-    """Answer the lines that have no result yet. Returns how many were bad."""
+def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: JobReader) -> None:
+    """Answer the lines that have no result yet, and report those that get none."""
     engine.limit_prefix_cache(CACHED_TOKENS)
     window = engine.scheduler.max_num_seqs  # of waiting sequences: enough to fill any step
-    counted = takewhile(lambda line: line.number < len(results.is_done), prompts)  # it may grow
-    to_do = (line for line in counted if not results.is_done[line.number])
+    to_do = (line for line in prompts if not results.is_done[line.number])
     # By request id: its line, that line's job, and the results that the job has so far.
     live: dict[str, tuple[Line, Job, dict[str, RequestOutput]]] = {}
-    bar = tqdm(total=results.num_prompts, initial=sum(results.is_done), unit="prompt", disable=None)
-    num_bad = 0
+    bar = tqdm(total=prompts.count, initial=sum(results.is_done), unit="prompt", disable=None)
 
-    def report(line: Line, problem: object) -> None:
-        nonlocal num_bad
-        num_bad += 1
-        bar.write(f"{prompts.path}, {prompts.entry} {line.number}: {problem}", file=sys.stderr)
+    def report(line: Line, failure: Failure) -> None:
+        where = f"{prompts.path}, {prompts.entry} {line.number}"
+        bar.write(f"{where}: {failure.message}", file=sys.stderr)
+        if record := reader.error_record(line, failure):
+            results.add(line, record)
         bar.update()
 
     def start(line: Line) -> None:
         try:
             job = reader.read(line)
         except ValueError as error:
-            return report(line, error)
+            return report(line, Failure("invalid_request", str(error)))
         live.update(dict.fromkeys((each.request_id for each in job.requests), (line, job, {})))
         for request in job.requests:
             request.final_only = True
@@ -47,10 +46,12 @@ def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: 
         finished[result.request_id] = result
         if len(finished) < len(job.requests):
             return
-        outputs = [output for each in finished.values() for output in each.outputs]
-        if errors := [output.stop_reason for output in outputs if output.finish_reason == "error"]:
-            return report(line, errors[0])
-        results.add(line, job.describe(finished))
+        params = job.requests[0].params  # they all have the same
+        for each in finished.values():
+            if failure := find_failure(engine.validator, each, params, job.has_tools):
+                return report(line, failure)
+        was_cut_off = any(was_cut_off_by_the_run(each, job.own_limit) for each in finished.values())
+        results.add(line, job.describe(finished), was_cut_off)
         bar.update()
 
     with bar:
@@ -58,6 +59,6 @@ def run_batch(engine: Engine, prompts: PromptFile, results: ResultFile, reader: 
             while len(engine.scheduler.waiting) < window and (line := next(to_do, None)):
                 start(line)
             if not live:
-                return num_bad
+                return
             for result in engine.step():
                 finish(result)

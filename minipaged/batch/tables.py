@@ -17,29 +17,31 @@ HEADER_WITHIN = 20  # rows, since a title may stand above it
 
 @dataclass(frozen=True)
 class Table:
-    header_row: int
     names: list[str]  # of the columns, up to the last that has one
-    prompt_column: int
+    used: dict[str, str]  # for each field of an entry, the name of its column
+    above: list[list[str]]  # the rows above the header
     dialect: dict[str, Any]
 
     @classmethod
-    def find(cls, file: TextIO, column: str, within: int = HEADER_WITHIN) -> "Table | None":
-        """The header is the first row with a cell called `column`. That settles the delimiter."""
+    def find(
+        cls, file: TextIO, columns: dict[str, str], within: int = HEADER_WITHIN
+    ) -> "Table | None":
+        """The header is the first row that names the most `columns`. That settles the delimiter."""
         csv.field_size_limit(LONGEST_LINE)
+        used = {field: _plain(name) for field, name in columns.items()}
         found = []
         for delimiter in DELIMITERS:
             file.seek(0)
             with suppress(csv.Error):
                 rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
                 for number, cells in enumerate(islice(rows, within), 1):
-                    if _plain(column) in map(_plain, cells):
-                        found.append((number, -len(cells), delimiter, cells))
-                        break
+                    if count := len(set(used.values()).intersection(map(_plain, cells))):
+                        found.append((-count, number, -len(cells), delimiter, cells))
         if not found:
             return None
-        number, _, delimiter, cells = min(found)
+        _, number, _, delimiter, cells = min(found)
         file.seek(0)
-        as_written = next(islice(csv.reader(file, delimiter=delimiter), number - 1, None), [])
+        *above, as_written = islice(csv.reader(file, delimiter=delimiter), number)
         dialect = {
             # In a single column, a comma or a semicolon is text, quoted or not.
             "delimiter": delimiter if len(cells) > 1 else NO_DELIMITER,
@@ -47,15 +49,33 @@ class Table:
             "skipinitialspace": len(cells) > 1 and all(c.startswith(" ") for c in as_written[1:]),
         }
         names = list(map(_plain, cells))
-        if names.count(_plain(column)) > 1:
-            raise ValueError(f"two columns are called {column!r}. Rename one.")
+        if repeated := [name for name in used.values() if names.count(name) > 1]:
+            raise ValueError(f"two columns are called {repeated[0]!r}. Rename one.")
         while not names[-1]:
             names.pop()
-        return cls(number, names, names.index(_plain(column)), dialect)
+        return cls(names, used, above, dialect)
+
+    @property
+    def header_row(self) -> int:
+        return len(self.above) + 1
+
+    @property
+    def missing_fields(self) -> list[str]:
+        return [field for field, name in self.used.items() if name not in self.names]
+
+    def data_above_header(self) -> int | None:
+        """The number of a row that is more than a title, and that no blank row sets apart."""
+        for number, cells in reversed(list(enumerate(self.above, 1))):
+            filled = [cell for cell in cells if cell.strip()]
+            if not filled:
+                break
+            if len(filled) >= min(2, len(self.names)) and not filled[0].startswith("sep="):
+                return number
+        return None
 
     @property
     def unused_columns(self) -> list[str]:
-        used = ("", "id", self.names[self.prompt_column])
+        used = ("", "id", *self.used.values())
         return [name for name in self.names if name not in used]
 
     def read_rows(self, file: TextIO) -> Iterator[Line]:
@@ -79,9 +99,12 @@ class Table:
             problem = f"It has more cells than the header. Quote any cell that holds {delimiter!r}."
             return BadLine(number, problem)
         row = dict(zip(self.names, cells, strict=False))
-        if not (prompt := row.get(self.names[self.prompt_column], "")).strip():
+        if missing := [name for name in self.used.values() if name not in row]:
+            return BadLine(number, f"It ends before the column {missing[0]!r}.")
+        fields = {field: row[name] for field, name in self.used.items()}
+        if not "".join(fields.values()).strip():
             return BadLine(number, "Its prompt is empty.")
-        return Line(number, json.dumps({"id": row.get("id"), "prompt": prompt}, ensure_ascii=False))
+        return Line(number, json.dumps({"id": row.get("id"), **fields}, ensure_ascii=False))
 
 
 def _plain(name: str) -> str:

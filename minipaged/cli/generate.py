@@ -1,26 +1,26 @@
 """`minipaged generate` and `minipaged chat`."""
 
 import dataclasses
-import os
 import sys
-from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from minipaged.cli.console import printable
-from minipaged.cli.options import FORMATS, PARSERS, Model, engine_flags, sampling_flags
+from minipaged.batch.framing import Framing
+from minipaged.batch.identity import Flags
+from minipaged.batch.openai_entries import check_openai_entries
+from minipaged.batch.prompts import PromptFile
+from minipaged.cli.options import Model, engine_flags, sampling_flags
 from minipaged.cli.speculation import open_description, with_default_speculation
-from minipaged.config import DEFAULT_MODEL, EngineConfig
+from minipaged.config import DEFAULT_MODEL
 from minipaged.sampling.params import SamplingParams, with_implied_temperature
 
 if TYPE_CHECKING:
     from minipaged.api.llm import LLM
-    from minipaged.batch.prompts import PromptFile
 
 MaxTokens = Annotated[int, typer.Option(help="The most new tokens in an answer.")]
+System = Annotated[str | None, typer.Option(help="The system prompt of a chat.")]
 
 
 @engine_flags("seed", with_parsers=True)  # --seed is the sampling flag
@@ -29,8 +29,30 @@ def generate(
     prompts: Annotated[
         list[str] | None, typer.Argument(help="One prompt, or several to run together.")
     ] = None,
-    model: Model = DEFAULT_MODEL,
-    max_tokens: MaxTokens = 128,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", "-m", help="A Hugging Face name or a folder.", show_default=DEFAULT_MODEL
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="The most new tokens in an answer. Default: 128, but a chat or a schema's answer "
+            "runs to its end."
+        ),
+    ] = None,
+    as_chat: Annotated[
+        bool, typer.Option("--chat", help="Send each prompt as a message. --system implies it.")
+    ] = False,
+    system: System = None,
+    template: Annotated[
+        str | None,
+        typer.Option(help="Make each prompt from a row's {column}s, or from its {prompt}."),
+    ] = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(help="A file with the JSON schema that each answer must follow.")
+    ] = None,
     input_path: Annotated[
         Path | None,
         typer.Option("--input", "-i", help="Prompts as text, JSON Lines, JSON, CSV or TSV."),
@@ -52,86 +74,84 @@ def generate(
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Continue a text, or every line of a file. Exits with 1 if any line was bad."""
-    sampling |= {"max_tokens": max_tokens}
+    """Answer prompts, or every entry of a file. Exits with 1 if any got no usable answer."""
+    sampling |= _length_flag(max_tokens)
+    SamplingParams(**sampling)  # a bad flag should not cost a download
+    framing, name = Framing(as_chat, system, template, json_schema), model or DEFAULT_MODEL
     if input_path and output_path and not prompts:
-        from minipaged.batch.prompts import PromptFile
+        file = PromptFile(input_path, encoding, input_format, column, framing.template)
+        if file.kind == "json" and not framing.template:
+            check_openai_entries(file, name, model is not None, framing.flags)
+        from minipaged.cli.generate_file import generate_file
 
-        file = PromptFile(input_path, encoding, input_format, column)
-        return _generate_file(file, output_path, model, engine, sampling)
-    if not prompts or input_path or output_path or encoding or input_format or column:
+        flags = Flags(name, file.kind, sampling, framing.flags, engine)
+        are_all_answered = generate_file(file, output_path, framing, flags)
+    elif not prompts or input_path or output_path or encoding or input_format or column:
         raise ValueError("Give prompts, or else both --input and --output.")
-    llm, params = load(model, engine, sampling)
-    if len(prompts) == 1 and params.n == 1:
-        pieces = llm.stream(prompts[0], params)
-        print(printable(prompts[0]), end="")
-        _show(pieces)
     else:
-        results = llm.generate(prompts, params, use_tqdm=sys.stderr.isatty())
-        print("\n\n".join(printable(f"{r.prompt}{o.text}") for r in results for o in r.outputs))
+        are_all_answered = _generate_prompts(prompts, framing, name, engine, sampling)
+    if not are_all_answered:
+        raise typer.Exit(1)
 
 
-def _generate_file(
-    prompts: "PromptFile",
-    output_path: Path,
+def _generate_prompts(
+    prompts: list[str],
+    framing: Framing,
     model: str,
     engine: dict[str, Any],
     sampling: dict[str, Any],
-) -> None:
-    from minipaged.batch.results import ResultFile
+) -> bool:
+    if framing.template:
+        framing.template.require_columns(["prompt"], "the command line")
+    llm, params = load(model, engine, sampling)
+    from minipaged.batch.questions import QuestionReader
+    from minipaged.cli.answers import print_answers, stream_answer
 
-    # What a rerun must keep. The pool and the device may change, to get past a crash.
-    name = os.path.realpath(model) if os.path.isdir(model) else model
-    settings = {"model": name, **sampling}
-    settings |= {name: engine.get(name) for name in ("revision", "tokenizer")}
-    settings |= {name: engine[name] for name in PARSERS if name in engine}
-    config = EngineConfig(**engine)
-    options = {name: getattr(config, name) for name in (*FORMATS, "max_model_len")}
-    with closing(ResultFile(output_path, prompts, settings, options)) as results:
-        num_bad, num_before = 0, sum(results.is_done)
-        if num_before < results.num_prompts:
-            llm, _ = load(model, engine, sampling)
-            from minipaged.batch.jobs import JobReader
-            from minipaged.batch.run import run_batch
-
-            reader = JobReader(llm.engine.validator, model, sampling, prompts.kind == "text")
-            num_bad = run_batch(llm.engine, prompts, results, reader)
-    earlier = f", {num_before:,} of them from an earlier run" if num_before else ""
-    print(f"{output_path} holds {results.num_prompts - num_bad:,} results{earlier}.")
-    if num_bad:
-        advice = "Mend them in place and run again."
-        print(f"Bad {prompts.entry}s: {num_bad:,}. {advice}", file=sys.stderr)
-        raise typer.Exit(1)
+    reader = QuestionReader(llm.engine.validator, sampling, framing)
+    read = reader.from_row if framing.template else reader.from_entry
+    questions = [read({"prompt": prompt}) for prompt in prompts]
+    # A schema's answer is held back until it is known to be valid.
+    if len(questions) > 1 or params.n > 1 or framing.constraint:
+        return print_answers(llm, questions)
+    return stream_answer(llm, questions[0]) is not None
 
 
 @engine_flags("seed")  # --seed is the sampling flag
 @sampling_flags
 def chat(
     model: Model = DEFAULT_MODEL,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    max_tokens: MaxTokens = 512,
+    system: System = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(help="The most new tokens in an answer. Default: the whole turn."),
+    ] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Talk to a chat model."""
-    sampling |= {"max_tokens": max_tokens}
-    SamplingParams(**sampling)  # a bad flag should not cost a download
+    sampling |= _length_flag(max_tokens)
+    if SamplingParams(**sampling).n > 1:  # a bad flag should not cost a download
+        raise ValueError("A chat has one answer a turn. For several, use generate --chat.")
     description = open_description(model, engine)
-    llm, params = load(description, with_default_speculation(description, engine), sampling)
+    llm, _ = load(description, with_default_speculation(description, engine), sampling)
     if not llm.get_tokenizer().chat_template:
         raise ValueError(f"{model!r} has no chat template. Use `minipaged generate`.")
+    from minipaged.batch.questions import QuestionReader
+    from minipaged.cli.answers import stream_answer
+
+    reader = QuestionReader(llm.engine.validator, sampling, Framing(True, system or None))
     print("/clear starts again, /exit leaves, Ctrl-C cuts an answer short.", file=sys.stderr)
-    opening = [{"role": "system", "content": system}] if system else []
-    history = opening
+    history: list[dict[str, Any]] = []
     while (line := _ask()) != "/exit":
         if line == "/clear":
-            history = opening
+            history = []
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = _show(llm.stream(asked, params))
-                history = [*asked, {"role": "assistant", "content": answer}]
+                answer = stream_answer(llm, reader.from_entry({"messages": asked}))
+                if answer is not None:
+                    history = [*asked, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 print("\n(interrupted; this turn is forgotten)")
             except ValueError as error:  # too long, most likely: the conversation so far is kept
@@ -156,11 +176,5 @@ def _ask() -> str:
         return "/exit"
 
 
-def _show(pieces: Generator[str, None, None]) -> str:
-    text = ""
-    with closing(pieces):
-        for piece in pieces:
-            print(printable(piece), end="", flush=True)
-            text += piece
-    print()
-    return text
+def _length_flag(max_tokens: int | None) -> dict[str, int]:
+    return {} if max_tokens is None else {"max_tokens": max_tokens}

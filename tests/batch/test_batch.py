@@ -8,30 +8,16 @@ import sys
 import pytest
 
 from minipaged.batch import lines as line_reader
+from minipaged.batch.identity import Flags, Identity
 from minipaged.batch.prompts import PromptFile
 from minipaged.batch.results import ResultFile
+from support.batches import read
 from support.commands import invoke
 from support.harness import ROOT, generate, greedy, harsh_llm, python_environment, run_python
 from support.replies import tools
 from support.servers import wait_until
 
 TEXT = "Paging is\n\n  \n君達は\u2028!\nlast, with no newline"
-
-
-@pytest.fixture
-def run(tiny_folder, tmp_path):
-    def run(content, *flags, name="in.txt", encoding="utf-8"):
-        (tmp_path / name).write_bytes(content.encode(encoding))
-        files = ["--input", tmp_path / name, "--output", tmp_path / "out.jsonl"]
-        result = invoke("generate", "-m", tiny_folder, "--max-tokens", 5, *files, *flags)
-        result.records = sorted(read(tmp_path / "out.jsonl"), key=lambda record: record["line"])
-        return result
-
-    return run
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -70,7 +56,7 @@ def test_lines_may_have_constraints_and_tools(run):
         chat | {"response_format": schema},
         chat | {"tools": tools(), "tool_choice": "roll"},
         {"prompt": "Hi", "tools": tools()},
-        {"prompt": "Hi", "structured_outputs": {"json": {"not": {}}}},
+        {"prompt": "Hi", "structured_outputs": {"json": {"type": "strnig"}}},
     ]
     result = run("\n".join(map(json.dumps, lines)), name="in.jsonl")
     choice, record, called = result.records
@@ -78,7 +64,7 @@ def test_lines_may_have_constraints_and_tools(run):
     (call,) = called["tool_calls"]
     assert call["function"]["name"] == "roll" and "tool_calls" not in record
     assert json.loads(call["function"]["arguments"])["sides"] in (6, 20)
-    assert re.search(r'line 4: tools need messages.*\n.*line 5: .*"not"', result.stderr)
+    assert re.search(r"line 4: tools need messages.*\n.*line 5: .*strnig", result.stderr)
 
 
 def test_bad_lines_are_reported_by_number_and_can_be_mended(run, monkeypatch):
@@ -166,15 +152,6 @@ def test_a_rerun_with_options_that_change_answers_is_another_job(run, tmp_path, 
     assert read(tmp_path / "out.jsonl") == first
 
 
-def test_stored_results_without_options_resume(run, tmp_path, caplog):
-    (record,) = run("a", "--max-model-len", 64).records
-    del record["options"]
-    (tmp_path / "out.jsonl").write_text(json.dumps(record) + "\n")
-    again = run("a\nb", "--max-model-len", 64)
-    assert again.records[0] == record and "2 results, 1 of them" in again.stdout
-    assert "did not record" in caplog.text
-
-
 def test_a_lines_settings_mean_what_the_flags_mean(run, tmp_path):
     def texts(line, *flags):
         (tmp_path / "out.jsonl").unlink(missing_ok=True)
@@ -223,9 +200,11 @@ def test_openais_batch_format(run, tiny_folder, caplog):
         for n, (url, body) in enumerate(requests)
     ]
     result = run("\n".join(map(json.dumps, lines)), name="in.jsonl")
-    summary = [(r["custom_id"], r["response"]["status_code"], r["error"]) for r in result.records]
+    answered, failed = result.records[:3], result.records[3:]
+    summary = [(r["custom_id"], r["response"]["status_code"], r["error"]) for r in answered]
     assert summary == [("q0", 200, None), ("q1", 200, None), ("q2", 200, None)]
-    chat, completion, response = (record["response"]["body"] for record in result.records)
+    chat, completion, response = (record["response"]["body"] for record in answered)
+    assert [(r["custom_id"], r["response"]) for r in failed] == [(f"q{n}", None) for n in (3, 4, 5)]
     llm = harsh_llm(tiny_folder)
     expected = llm.chat(hello, greedy(7))[0].outputs[0].text
     assert ChatCompletion(**chat).choices[0].message.content == expected
@@ -235,22 +214,20 @@ def test_openais_batch_format(run, tiny_folder, caplog):
     assert re.search(r"4: url must.*\n.*5: web_search_options.*\n.*6: .*stream", result.stderr)
     assert chat["model"] == str(tiny_folder) and caplog.text.count("asks for 'x'") == 1
     again = run("\n".join(map(json.dumps, lines[:3])), name="in.jsonl")
-    assert again.records == result.records and "3 of them from an earlier" in again.stdout
+    assert again.records == answered and "3 of them from an earlier" in again.stdout
 
 
 def test_a_record_torn_at_any_byte_is_done_again(run, tiny_folder, tmp_path):
     records, path = run("君\nb").records, tmp_path / "out.jsonl"
     whole = path.read_bytes()
-    settings = {"model": str(tiny_folder), "max_tokens": 5, "revision": None, "tokenizer": None}
-    options = {
-        "dtype": "auto",
-        "kv_cache_dtype": "auto",
-        "quantization": None,
-        "max_model_len": None,
-    }
+    flags = Flags(str(tiny_folder), "text", {"max_tokens": 5}, {}, {})
+    identity, prompts = (
+        Identity.of(flags, records[0]["model"], None),
+        PromptFile(tmp_path / "in.txt"),
+    )
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
-        results = ResultFile(path, PromptFile(tmp_path / "in.txt", None), settings, options)
+        results = ResultFile(path, prompts, identity)
         results.close()
         assert sum(results.is_done) == whole[:length].count(b"\n") == len(read(path))
     assert run("君\nb").records == records
@@ -258,7 +235,8 @@ def test_a_record_torn_at_any_byte_is_done_again(run, tiny_folder, tmp_path):
 
 def test_a_second_run_may_not_write_to_the_same_file(run, tmp_path):
     (tmp_path / "first.txt").write_text("a")
-    results = ResultFile(tmp_path / "out.jsonl", PromptFile(tmp_path / "first.txt", None), {}, {})
+    identity = Identity(2, "", {}, {})
+    results = ResultFile(tmp_path / "out.jsonl", PromptFile(tmp_path / "first.txt"), identity)
     with pytest.raises(ValueError, match="Another run"):
         run("a")
     results.close()

@@ -12,6 +12,7 @@ import pytest
 
 from minipaged.batch.lines import BadLine
 from minipaged.batch.prompts import PromptFile
+from minipaged.batch.template import Template
 
 PROMPTS = ["Hello, world", ' "Quoted"; and\ttabbed', "two\n\nlines", "君達は|"]
 
@@ -80,6 +81,15 @@ def test_another_column_and_those_that_are_left_out(entries, caplog):
     assert "not used: ['temperature']" in caplog.text and "header is row 2" in caplog.text
     assert entries("a.csv", "prompt\nHello, world")[0]["prompt"] == "Hello, world"
     assert "more cells" in entries("a.csv", "id,prompt,\n1,Hello, world")[0]
+    assert entries("a.csv", "By,Ann\n\nprompt,n\na,1", column="prompt")[0]["prompt"] == "a"
+
+
+def test_a_templates_columns(entries):
+    content = "Text\nnote;First  Name;TEXT\nx;Ann;Hi\nx;;Hi\nx;;\nx;Ann"
+    full, gap, empty, short = entries("a.txt", content, template=Template("{text} {first name}"))
+    assert full == {"id": None, "text": "Hi", "first name": "Ann"}
+    assert gap == full | {"first name": ""}
+    assert "is empty" in empty and "ends before the column 'text'" in short
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -141,8 +151,13 @@ def zipped():
         ("a.json", "[" * 100_000, {}, "nested too deeply"),
         ("a.jsonl", '"a"', {"column": "text"}, "--column is for CSV"),
         ("a.txt", "a", {"format": "xml"}, "--format must be"),
+        ("a.txt", "1\tWhy?\n2\tHow?", {}, "looks like a table.*--format text"),
+        ("a.csv", "1,Why?\nid,prompt\n2,How?", {}, "row 2 is its header, but row 1 looks like"),
+        ("a.csv", "Why?\nprompt\nHow?", {}, "row 1 looks like data"),
+        ("a.csv", "prompt,Max tokens\na,9", {}, "'max tokens' looks like a setting.*--column"),
+        ("a.csv", "system,prompt\na,b", {}, "'system' looks like a setting"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_what_cannot_be_read_gets_its_real_cause(entries, name, content, options, problem):
     with pytest.raises(ValueError, match=problem):

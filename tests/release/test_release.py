@@ -17,6 +17,7 @@ from minipaged.cli import app
 from minipaged.learn.course import syllabus
 from minipaged_kernels.cpu import CpuBackend
 from minipaged_kernels.reference import ReferenceBackend
+from support.commands import invoke
 from support.harness import ROOT
 from support.released_cases import seeded_samples
 from support.workbooks import report
@@ -113,6 +114,19 @@ def test_stored_batch_results_resume(tmp_path, rounding_error):
     files = ["--input", tmp_path / "prompts.jsonl", "--output", results]
     run = CliRunner().invoke(app, [*map(str, ["generate", *flags, *files])], catch_exceptions=False)
     assert "4 results, 2 of them from an earlier run" in run.stdout
+    assert results.read_bytes() == b"".join(records)
+
+
+@pytest.mark.hub
+def test_stored_batch_results_with_options_resume(tmp_path):
+    records = (RELEASED / "results_with_options.jsonl").read_bytes().splitlines(keepends=True)
+    results = tmp_path / "results.jsonl"
+    results.write_bytes(records[0] + records[1][:30])
+    arguments = ["generate", "-m", "distilbert/distilgpt2", "--max-tokens", 6, "--device", "cpu"]
+    arguments += ["--input", RELEASED / "prompts.csv", "--output", results]
+    with pytest.raises(ValueError, match="made with another"):
+        invoke(*arguments, "--dtype", "bfloat16")
+    assert "3 results, 1 of them from an earlier run" in invoke(*arguments).stdout
     assert results.read_bytes() == b"".join(records)
 
 

@@ -1,0 +1,95 @@
+"""Telling one model from another by what its files hold, without reading all of its weights."""
+
+import hashlib
+import json
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from minipaged.loading.checkpoint import open_tensors
+from minipaged.loading.pretrained import Pretrained
+from minipaged.loading.source import Source
+from minipaged.loading.weight_files import find_weight_files
+from minipaged.text.tokenizer_files import VOCABULARY_FILES
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+TOKENIZER_FILES = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+ROWS_OF_A_MATRIX = 16
+NUMBERS_OF_A_TOKEN = 8
+
+
+class ModelFiles:
+    """The files that decide a model's answers. A hub model's are downloaded, if need be."""
+
+    def __init__(self, model: Pretrained, tokenizer: str | None) -> None:
+        """`tokenizer` is a name or a folder, if it is not the model's."""
+        self._model = model
+        sources = [model.origin, *([model.adapter.source] if model.adapter else [])]
+        self._read_whole = _existing(sources, CONFIG_FILES)
+        tokenizers = [Source(tokenizer, None, False)] if tokenizer else sources
+        self._read_whole += _existing(tokenizers, TOKENIZER_FILES)
+        for source in tokenizers:  # of several forms of the vocabulary, only the first is used
+            self._read_whole += islice(filter(None, map(source.file, VOCABULARY_FILES)), 1)
+        self._weights = find_weight_files(model.origin).paths
+        if model.adapter:
+            self._read_whole.append(model.adapter.path)
+        named = model.adapter.path if model.adapter else self._weights[0]
+        # The hub's client keeps a commit's files in snapshots/COMMIT.
+        self._snapshot = None if sources[-1].is_folder else named.parent
+
+    @property
+    def commit(self) -> str | None:
+        return self._snapshot.name if self._snapshot else None
+
+    def fingerprint(self) -> str:
+        """No folder's name and no date goes into it, so a copy has the same one."""
+        parts = [f"{path.name} {_hash_file(path)}" for path in self._read_whole]
+        if adapter := self._model.adapter:  # a copy may name its base by another path
+            options = adapter.options | {"base_model_name_or_path": None}
+            parts.append(json.dumps(options, sort_keys=True))
+        tensors = [
+            f"{name} {_hash_tensor(read(), self._model.config.vocab_size)}"
+            for path in self._weights
+            for name, read in open_tensors(path).items()
+        ]
+        return hashlib.sha256("\n".join(parts + sorted(tensors)).encode()).hexdigest()[:16]
+
+    def last_change(self) -> float:
+        """When a file was last written. A model's first download is no change to it."""
+        if self._snapshot and len(list(self._snapshot.parent.iterdir())) == 1:
+            return 0
+        return max(path.stat().st_mtime for path in [*self._read_whole, *self._weights])
+
+
+def _existing(sources: list[Source], names: tuple[str, ...]) -> list[Path]:
+    return [path for source in sources for name in names if (path := source.file(name))]
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash_tensor(tensor: Tensor, vocab_size: int) -> str:
+    """The tensor is a view of its file, so only the pages of the sample are read."""
+    sample = tensor
+    if tensor.dim() >= 2:
+        step = max(1, tensor.shape[-2] // ROWS_OF_A_MATRIX)
+        sample = tensor[..., ::step, :]  # of each expert, if they are stacked
+    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode() + _bytes(sample))
+    if tensor.dim() == 2 and len(tensor) == vocab_size:  # a few tokens may be trained alone
+        digest.update(_bytes(tensor[:, :NUMBERS_OF_A_TOKEN]))
+    return digest.hexdigest()
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes()
