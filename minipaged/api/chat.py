@@ -73,9 +73,7 @@ def split_replies(result: RequestOutput, reply: ReplyFormat) -> RequestOutput:
     """A finished result, with each answer's `content`, `reasoning` and `tool_calls`."""
     outputs = []
     for output in result.outputs:
-        parts = parser_for(reply).feed(output.text, is_last=True)
+        parts = parser_for(reply).feed(output.text, output.finish_reason)
         fields: dict[str, Any] = vars(parts) | {"reasoning": parts.reasoning or None}
-        if output.finish_reason == "error":  # a call that failed its schema must not be carried out
-            fields["tool_calls"] = []
         outputs.append(dataclasses.replace(output, **fields))
     return dataclasses.replace(result, outputs=outputs)

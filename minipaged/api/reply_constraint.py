@@ -68,7 +68,7 @@ def _check_reply(
     reply: ReplyFormat, answer_check: Check | None, tool_checks: Mapping[str, Check], text: str
 ) -> None:
     """A grammar may allow more than a schema does, so the finished parts are checked too."""
-    parts = parser_for(reply).feed(text, is_last=True)
+    parts = parser_for(reply).feed(text, "stop")
     for function in (call.function for call in parts.tool_calls):
         if check := tool_checks.get(function.name):
             try:

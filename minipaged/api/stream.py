@@ -21,10 +21,12 @@ def stream_text(
             while not is_finished:
                 error = call.error  # before the output, which another thread may post meanwhile
                 if result := call.outputs.pop(request.request_id, None):
-                    text, is_finished = result.outputs[0].text, result.finished
-                    piece, num_read = text[num_read:], len(text)
+                    (output,), is_finished = result.outputs, result.finished
+                    if output.finish_reason == "error":  # it has failed its schema
+                        raise ValueError(output.stop_reason)
+                    piece, num_read = output.text[num_read:], len(output.text)
                     if parser:
-                        piece = parser.feed(piece, is_finished).content
+                        piece = parser.feed(piece, output.finish_reason).content
                     if piece:
                         yield piece
                 elif error is not None:

@@ -20,10 +20,10 @@ def stream_answer(llm: LLM, question: Question) -> str | None:
         print(printable(_echo(question)), end="")
         while engine.has_unfinished_requests():
             for result in engine.step():
-                text = result.outputs[0].text
-                piece, num_read = text[num_read:], len(text)
+                (output,) = result.outputs
+                piece, num_read = output.text[num_read:], len(output.text)
                 if parser:
-                    delta = parser.feed(piece, result.finished)
+                    delta = parser.feed(piece, output.finish_reason)
                     piece, is_thinking = delta.content, is_thinking or bool(delta.reasoning)
                     print(_for_stderr(delta.reasoning), end="", file=sys.stderr, flush=True)
                     if is_thinking and piece:

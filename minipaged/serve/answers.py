@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from minipaged.engine.choices import Request
-from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
+from minipaged.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from minipaged.serve import protocol
 from minipaged.serve.errors import ApiError
 from minipaged.text.detokenizer import Detokenizer, decode
@@ -29,24 +29,22 @@ class Answer:
     def __init__(self, index: int, request: Request, asked: protocol.Generation) -> None:
         self.index, self.request, self.asked = index, request, asked
         self.num_characters = self.num_tokens = 0
-        self.has_begun = self.has_ended = self.has_failed = False
+        self.has_begun = False
+        self.finish_reason: str | None = None
 
     def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
         text = output.text[self.num_characters :]
         token_ids = output.token_ids[self.num_tokens :]
         wants_tokens = output.logprobs is not None or self.asked.return_token_ids
-        if self.has_ended or not (text or output.finish_reason or (token_ids and wants_tokens)):
+        if self.finish_reason or not (text or output.finish_reason or (token_ids and wants_tokens)):
             return None
         logprobs = None if output.logprobs is None else output.logprobs[self.num_tokens :]
         self.num_characters, self.num_tokens = len(output.text), len(output.token_ids)
         choice: Json = {"index": self.index, "finish_reason": output.finish_reason}
         if self.asked.max_tokens == 0:  # only the echo was wanted
             text, token_ids, choice["finish_reason"] = "", [], "length"
-        self.has_ended, self.has_failed = (
-            bool(output.finish_reason),
-            output.finish_reason == "error",
-        )
-        if self.has_failed:
+        self.finish_reason = output.finish_reason
+        if self.finish_reason == "error":
             choice["stop_reason"] = output.stop_reason
         choice |= self.content(result, text, token_ids, logprobs)
         if self.asked.return_token_ids:
@@ -71,11 +69,11 @@ class ChatAnswer(Answer):
         super().__init__(index, request, asked)
         self.parser = None if reply.is_plain else parser_for(reply)
         self.shows_reasoning = asked.include_reasoning
-        self.calls: list[ToolCall] = []  # held until the end, when they are known to be valid
+        self.has_calls = False
 
     def delta(self, result: RequestOutput, output: CompletionOutput) -> Json | None:
         choice = super().delta(result, output)
-        if choice and self.calls and choice["finish_reason"] == "stop":
+        if choice and self.has_calls and choice["finish_reason"] == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
 
@@ -97,21 +95,21 @@ class ChatAnswer(Answer):
         return content | {"logprobs": {"content": entries}}
 
     def _message(self, text: str) -> Json:
-        if self.has_failed:  # or a client would parse it
+        if self.finish_reason == "error":  # or a client would parse it
             return {"content": None}
         if self.parser is None:
             return {"content": text}
-        parts = self.parser.feed(text, self.has_ended)
+        parts = self.parser.feed(text, self.finish_reason)
         message: Json = {"content": parts.content}
         if not self.asked.stream and (parts.tool_calls or parts.reasoning):
             message["content"] = parts.content or None
         if parts.reasoning and self.shows_reasoning:
             message["reasoning"] = parts.reasoning
-        self.calls += parts.tool_calls
-        if self.calls and self.has_ended:
+        if parts.tool_calls:
+            self.has_calls = True
             message["tool_calls"] = [
                 ({"index": index} if self.asked.stream else {}) | dataclasses.asdict(call)
-                for index, call in enumerate(self.calls)
+                for index, call in enumerate(parts.tool_calls)
             ]
         return message
 

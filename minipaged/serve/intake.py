@@ -20,7 +20,6 @@ from minipaged.serve.answers import Answers
 from minipaged.serve.caller import Caller, cache_salt
 from minipaged.serve.errors import CONTEXT_EXCEEDED, ApiError, context_length_exceeded
 from minipaged.serve.prompts import (
-    added_at_start,
     fit_text,
     most_characters,
     require_short,
@@ -33,7 +32,7 @@ from minipaged.serve.responses_output import ResponseAnswer
 from minipaged.text.chat import template_options
 from minipaged.text.detokenizer import decode
 from minipaged.text.reply_format import ReplyFormat
-from minipaged.text.tokenizer import encode
+from minipaged.text.tokenizer import added_around, encode
 from minipaged.text.tools import read_offer
 
 Json = dict[str, Any]
@@ -208,7 +207,8 @@ class Intake:
         turn = prepare_turn(self.validator, messages, params, offer, options, fit)
         if not adds_start:
             return turn
-        token_ids = [*added_at_start(self.tokenizer), *turn.prompt["prompt_token_ids"]]
+        start, _ = added_around(self.tokenizer)
+        token_ids = [*start, *turn.prompt["prompt_token_ids"]]
         return turn._replace(prompt=turn.prompt | {"prompt_token_ids": token_ids})
 
     def _requests(

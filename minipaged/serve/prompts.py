@@ -6,7 +6,7 @@ from minipaged.engine.validator import Validator
 from minipaged.serve import limits, protocol
 from minipaged.serve.errors import context_length_exceeded
 from minipaged.text.detokenizer import BROKEN, decode
-from minipaged.text.tokenizer import Tokenizer, encode
+from minipaged.text.tokenizer import Tokenizer, added_around
 
 
 def require_short(validator: Validator, text: str, param: str) -> str:
@@ -53,15 +53,9 @@ def most_characters(validator: Validator) -> int:
     return limits.CHARACTERS_PER_TOKEN * validator.max_model_len
 
 
-def added_at_start(tokenizer: Tokenizer) -> list[int]:
-    """What `add_special_tokens` puts before a text."""
-    bare, added = encode(tokenizer, "a", add_special_tokens=False), encode(tokenizer, "a")
-    return added[: added.index(bare[0])]
-
-
 def _start_length(tokenizer: Tokenizer, prompt: str | list[int]) -> int:
     """How many of its first characters, or tokens, are the start token."""
-    added, named = added_at_start(tokenizer), getattr(tokenizer, "bos_token_id", None)
+    added, named = added_around(tokenizer)[0], getattr(tokenizer, "bos_token_id", None)
     if not added and named is None:
         return 0
     start: Any = added or [named]  # some tokenizers leave it to the chat template

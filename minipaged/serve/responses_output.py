@@ -89,11 +89,11 @@ class ResponseAnswer:
 
     def events(self, result: RequestOutput) -> bytes:
         (output,) = result.outputs
-        delta = self._parser.feed(output.text[self._num_characters :], result.finished)
+        delta = self._parser.feed(output.text[self._num_characters :], output.finish_reason)
         self._num_characters = len(output.text)
         self._add_text("reasoning_text", delta.reasoning)
         self._add_text("output_text", delta.content)
-        self._calls += delta.tool_calls
+        self._calls = delta.tool_calls
         if result.finished:
             self._finish(result)
         return self._take_events()

@@ -15,7 +15,7 @@ from typing import Any
 from tokenizers import AddedToken, models
 from tokenizers import Tokenizer as Finder
 
-from minipaged.text.tokenizer import Tokenizer, encode, require_unicode
+from minipaged.text.tokenizer import Tokenizer, added_around, encode, require_unicode
 
 CUT = "\ud800"  # half a surrogate pair, which valid text never holds
 
@@ -109,19 +109,7 @@ def encode_shielded(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -
         pieces = [f"\n{piece}" for piece in rest]
         for ids in tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]:
             token_ids += ids[len(newline) :] if ids[: len(newline)] == newline else ids
-    return _with_special_tokens(tokenizer, token_ids) if add_special_tokens else token_ids
-
-
-def encode_parts(
-    tokenizer: Tokenizer, parts: list[tuple[str, bool]], add_special_tokens: bool
-) -> list[int]:
-    """The tokens of (text, is_trusted) parts. For many prompts, keep one `ControlTokens`."""
-    text = ControlTokens(tokenizer, str(tokenizer.chat_template)).shield_parts(parts)
-    return encode_shielded(tokenizer, text, add_special_tokens)
-
-
-def _with_special_tokens(tokenizer: Tokenizer, token_ids: list[int]) -> list[int]:
-    """With whatever the tokenizer puts before and after a text."""
-    bare, whole = encode(tokenizer, "a", add_special_tokens=False), encode(tokenizer, "a")
-    start = next(i for i in range(len(whole)) if whole[i : i + len(bare)] == bare)
-    return [*whole[:start], *token_ids, *whole[start + len(bare) :]] if token_ids else []
+    if not (add_special_tokens and token_ids):
+        return token_ids
+    before, after = added_around(tokenizer)
+    return [*before, *token_ids, *after]

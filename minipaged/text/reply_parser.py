@@ -3,7 +3,8 @@
 Transformers' `ResponseParser` finds the reasoning, and holds back what may be the start of a tag.
 Its final message keeps only the last stretch of content, so we build ours from its events.
 
-A call is handed out whole, once it is known to be valid. Text that only looks like one is content.
+Calls are handed out at the end, once they are known to be valid. Text that only looks like one is
+content.
 """
 
 import re
@@ -51,16 +52,18 @@ class ReplyParser:
             self._splitter = CallSplitter(reply.tool_format, not reply.has_constrained_answer)
         self._delta = Delta()
         self._held_space = ""  # it is dropped if only calls lie beyond it
-        self._calls: list[ToolCall] = []  # not yet handed out
+        self._calls: list[ToolCall] = []
         self._has_content = self._has_call = False
 
-    def feed(self, text: str, is_last: bool) -> Delta:
+    def feed(self, text: str, finish_reason: str | None) -> Delta:
+        """`finish_reason` comes with the last piece, and so do the calls."""
         delta = self._delta = Delta()
-        self._read(text, is_last)
-        if is_last or not self._reply.is_constrained:  # else its schema has yet to be checked
-            delta.tool_calls, self._calls = self._calls, []
-        if is_last and not self._has_call:
+        self._read(text, is_last=finish_reason is not None)
+        if finish_reason and not self._has_call:
             delta.content += self._held_space
+        # Only a reply that ends with "stop" has been checked against its tools' schemas.
+        if finish_reason == "stop" or (finish_reason and not self._reply.is_constrained):
+            delta.tool_calls = self._calls
         return delta
 
     def _read(self, text: str, is_last: bool) -> None:

@@ -32,6 +32,13 @@ def encode(tokenizer: Tokenizer, text: Any, add_special_tokens: bool = True) -> 
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
+def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """What `add_special_tokens` puts before a text, and after it."""
+    bare, whole = encode(tokenizer, "a", add_special_tokens=False), encode(tokenizer, "a")
+    start = whole.index(bare[0])
+    return whole[:start], whole[start + len(bare) :]
+
+
 def require_unicode(text: str) -> str:
     try:
         text.encode()

@@ -129,7 +129,7 @@ def test_an_idle_server_notices_a_dead_rank(tiny_folder):
     with server_process(tiny_folder, "--tensor-parallel-size", 2) as server:
         assert server.call("/v1/completions", {"prompt": "a"}).status == 200
         workers(server.process.pid)[0].kill()
-        wait_until(lambda: server.call("/health").status == 503)
+        assert server.process.wait(60) == 2
 
 
 SCRIPT = """

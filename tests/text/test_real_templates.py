@@ -46,6 +46,7 @@ FAMILIES = {
     "smollm2": "",
 }
 TAG = r"<\|?/?[\w▁｜]+\|?>|<\|\"\|>|\[/?[A-Z_]{4,}\]"
+QWEN_XML = {"function", "parameter", "parameters", "name", "type", "description"}  # not tokens
 TOOLS = [
     function("weather", city={"type": "string"}, days={"type": "integer"}),
     function("roll", sides={"enum": [6, 20]}),
@@ -57,8 +58,8 @@ def tokenizer_of(family):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = (FOLDER / f"{family}.jinja").read_text("utf-8")
     tags = re.findall(TAG, tokenizer.chat_template + FAMILIES[family])
-    ordinary = ("<function>", "</function>", "<parameter>", "</parameter>")
-    tokenizer.add_tokens(sorted(set(tags) - set(ordinary)), special_tokens=True)
+    tokens = {tag for tag in tags if tag.strip("</>") not in QWEN_XML}
+    tokenizer.add_tokens(sorted(tokens), special_tokens=True)
     return tokenizer
 
 

@@ -47,7 +47,7 @@ def saying(llm, text, template="hermes", constraint=None, max_tokens=300, **opti
 
 def read(pieces, reply):
     parser = parser_for(reply)
-    deltas = [parser.feed(piece, i == len(pieces) - 1) for i, piece in enumerate(pieces)]
+    deltas = [parser.feed(piece, None) for piece in pieces[:-1]] + [parser.feed(pieces[-1], "stop")]
     reasoning, content = ("".join(vars(d)[key] for d in deltas) for key in ("reasoning", "content"))
     return reasoning, content, plain(call for delta in deltas for call in delta.tool_calls)
 
@@ -281,14 +281,18 @@ def test_an_answer_that_begins_like_reasoning_is_still_the_answer(llm, text):
     assert (output.reasoning, output.content) == (None, text)
 
 
-def test_a_strict_call_is_not_handed_out_before_the_reply_can_be_checked():
-    for strict in (False, True):
-        parser = parser_for(
-            reply_in("hermes")._replace(offer=read_offer(tools(strict), None, True))
-        )
-        early, late = parser.feed(HERMES([DIE]), False), parser.feed("", True)
-        assert plain((late if strict else early).tool_calls) == [DIE]
-        assert (early if strict else late).tool_calls == []
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_call_is_not_handed_out_if_its_reply_was_cut_off(llm, strict):
+    text = HERMES([DIE])
+    output = saying(llm, f"{text} And more", max_tokens=len(text) + 2, tools=tools(strict))
+    assert (output.finish_reason, plain(output.tool_calls)) == ("length", [] if strict else [DIE])
+
+
+def test_a_stream_raises_if_its_answer_fails_the_schema(llm):
+    constraint = {"json": {"type": "array", "uniqueItems": True}}
+    params = greedy(9, logits_processors=[Script("[1,1]")], structured_outputs=constraint)
+    with pytest.raises(ValueError, match="unique"):
+        list(llm.stream(QUESTION, params))
 
 
 def test_numbers_in_arguments_stay_as_written(llm):
