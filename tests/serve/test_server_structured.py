@@ -159,7 +159,8 @@ def test_reasoning_text_and_parallel_calls(scripted, strict):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_max_tokens_inside_the_arguments_gives_length_and_no_broken_call(scripted, choice):
     first = FORMATS["hermes"].write(CALLS[:1])
-    for text, calls in [(WRITTEN[:48], []), (WRITTEN[: len(first) + 48], CALLS[:1])]:
+    whole = CALLS[:1] if choice == "auto" else []  # a forced call is sent only once it is checked
+    for text, calls in [(WRITTEN[:48], []), (WRITTEN[: len(first) + 48], whole)]:
         fields = {"tools": tools(), "tool_choice": choice, "max_tokens": len(text.encode())}
         assert chat_both_ways(scripted, text, **fields)[1:] == (text[-48:].strip(), calls, "length")
 
