@@ -1,5 +1,6 @@
 """The options of `LLM`, declared once. Their checks and their command-line flags come from here."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,15 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 def _dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
+
+
+def _read_overrides(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        with checks.explain_failure("override_generation_config is not JSON"):
+            given = json.loads(given)
+    if not isinstance(given, Mapping | None):
+        checks.reject("override_generation_config", "a dict such as {'num_beams': None}", given)
+    return dict(given or {})
 
 
 @checks.known_options("speculative_config")
@@ -50,6 +60,9 @@ class EngineConfig:
     skip_tokenizer_init: bool = option(False, "Work with token ids alone.")
     revision: str | None = option(None, "The model's branch, tag or commit.")
     trust_remote_code: bool = option(False, "Let the tokenizer run code from its repository.")
+    override_generation_config: Any = option(
+        None, """Replaces settings of the model's, as JSON such as '{"num_beams": null}'."""
+    )
 
     # Where to compute
     dtype: str = option(
@@ -107,6 +120,7 @@ class EngineConfig:
         self.dtype, self.kv_cache_dtype = map(_dtype_name, (self.dtype, self.kv_cache_dtype))
         checks.check_options(self)
         _ = self.speculation  # checks it
+        self.override_generation_config = _read_overrides(self.override_generation_config)
 
         if self.tensor_parallel_size > 1:
             checks.one_of(

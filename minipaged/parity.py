@@ -1,7 +1,6 @@
 """Hugging Face's greedy decoding, and the comparison of our tokens with it."""
 
 import itertools
-import logging
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -21,15 +20,13 @@ from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import ADAPTER_CONFIG
 from minipaged.loading.weight_files import find_weight_files
 
-logger = logging.getLogger("minipaged")
-
 TIE = 1e-4  # float32 sums in another order can swap two logits this close
 
 
 @dataclass(frozen=True)
 class Greedy:
     token_ids: list[int]
-    logits: Tensor  # [tokens, vocabulary]
+    logits: Tensor  # [tokens, vocabulary], after any penalty or ban
 
 
 @dataclass(frozen=True)
@@ -56,16 +53,14 @@ def load_reference(
     checkpoint = Checkpoint.from_files(find_weight_files(source))
     # With these, Transformers' own loader would read something else than the user means.
     has_adapter_files = adapter or source.file(ADAPTER_CONFIG)
-    has_left_overs = checkpoint.outside_index or checkpoint.left_over
-    if not (has_adapter_files or has_left_overs or checkpoint.is_wrapped):
+    if not (has_adapter_files or checkpoint.is_wrapped):
         del checkpoint  # it may hold a whole pickle
         # Without the dtype, Transformers computes in whatever the checkpoint is stored in.
         with explain_failure(f"Transformers cannot load {source.name!r}"):
             loader = model_class(config).from_pretrained
             return loader(source.name, dtype=dtype, **source.options).eval()
     if adapter and not find_spec("peft"):
-        logger.warning("peft is not installed, so Hugging Face's model gets our own merge.")
-        checkpoint, config, adapter = pretrained.checkpoint(), pretrained.config, None
+        raise ValueError("Hugging Face's model needs peft to apply an adapter: pip install peft")
     if adapter and pretrained.is_multimodal and not _knows_the_whole_model(adapter):
         keep_text_model(checkpoint)
         config = text_config(config)
@@ -83,8 +78,8 @@ def load_reference(
 
 def reference_greedy(model: Any, prompt: list[int], max_tokens: int, **options: Any) -> Greedy:
     """`generate(do_sample=False)` on one prompt, with the end tokens and `options` alone."""
-    result = _generate(model, prompt, max_tokens, output_logits=True, **options)
-    return Greedy(result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits))
+    result = _generate(model, prompt, max_tokens, output_scores=True, **options)
+    return Greedy(result.sequences[0, len(prompt) :].tolist(), torch.cat(result.scores))
 
 
 def reference_beams(

@@ -31,7 +31,12 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """Bytes that can still be used without swapping or passing a container's limit."""
-    limits = [psutil.virtual_memory().available]
+    memory = psutil.virtual_memory()
+    if psutil.MACOS:
+        # macOS keeps little memory free, and drops files' pages or compresses idle programs when
+        # more is asked for. `available` counts neither. Only wired memory never gives way.
+        return max(0, memory.total - memory.wired - psutil.Process().memory_info().rss)
+    limits = [memory.available]
     for group in _control_groups("memory"):
         limit = _words(group, "memory.max", "memory.limit_in_bytes")
         used = _words(group, "memory.current", "memory.usage_in_bytes")

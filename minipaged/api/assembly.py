@@ -1,18 +1,17 @@
 """Putting an engine together: a validator, a scheduler with its blocks, and a runner."""
 
-import logging
 import os
 from typing import Any
 
 import torch
 
 from minipaged import checks
+from minipaged.api.defaults import default_params
 from minipaged.config import EngineConfig
 from minipaged.engine.engine import Engine
 from minipaged.engine.fork_guard import note_model_load
 from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Validator
-from minipaged.loading.generation_config import SAMPLING
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.loading.startup_log import log_what_runs
@@ -24,14 +23,11 @@ from minipaged.runner import Runner
 from minipaged.runner.devices import choose_device
 from minipaged.runner.sizing import NO_DRAFT, choose_num_host_blocks, pool_option
 from minipaged.runner.startup import start_runner
-from minipaged.sampling.params import SamplingParams
 from minipaged.speculation.engine import SpeculatingEngine
 from minipaged.speculation.startup import open_draft_model, start_speculator
 from minipaged.text.tokenizer import Tokenizer
 from minipaged.text.tokenizer_files import load_tokenizer, own_tokenizer
 from minipaged.text.tool_formats import Parsers
-
-logger = logging.getLogger("minipaged")
 
 # Tokens in a step. More is no faster, and keeps running streams waiting longer.
 TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
@@ -44,7 +40,8 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     # Whatever can be refused from the description is refused before the weights are fetched.
     pretrained = Pretrained.open(
         model_or_name, config.revision, config.trust_remote_code, config.model_impl
-    )
+    ).with_generation_settings(config.override_generation_config)
+    defaults = default_params(pretrained, device)
     max_model_len = choose_max_model_len(config, pretrained)
     token_budget = config.max_num_batched_tokens or TOKEN_BUDGET[device.type]
     tokenizer = choose_tokenizer(config, pretrained)
@@ -52,7 +49,6 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     if speculation and speculation.model is not None:
         draft = open_draft_model(speculation.model, config, pretrained, tokenizer, device)
 
-    end_token_ids = pretrained.end_token_ids  # now, since it may refuse the generation config
     log_what_runs(pretrained)
     start = start_ranks if config.tensor_parallel_size > 1 else start_runner
     draft_bytes = draft.memory_needed() if draft else NO_DRAFT
@@ -64,8 +60,8 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
         vocab_size=pretrained.config.vocab_size,
         max_model_len=max_model_len,
         pool_slots=runner.num_blocks * config.block_size,
-        end_token_ids=end_token_ids,
-        default_params=default_params(pretrained.generation_config),
+        end_token_ids=pretrained.end_token_ids,
+        default_params=defaults,
         seed=config.seed,
         parsers=Parsers(config.tool_call_parser, config.reasoning_parser),
         pool_option=pool_option(config, device),
@@ -106,20 +102,3 @@ def choose_tokenizer(config: EngineConfig, pretrained: Pretrained) -> Tokenizer 
     if not hasattr(tokenizer, "apply_chat_template"):
         checks.reject("tokenizer", "a name, a folder or a Transformers tokenizer", tokenizer)
     return tokenizer
-
-
-def default_params(generation_config: Any) -> SamplingParams:
-    """For a caller who gives none: what the checkpoint asks for, as Transformers reads it."""
-    names = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
-    settings: dict[str, Any] = {"temperature": 0.0}
-    if generation_config.do_sample:
-        names |= {name: name for name in SAMPLING}
-        settings = {"top_k": 50}
-    for theirs, ours in names.items():
-        if (value := getattr(generation_config, theirs, None)) is not None:
-            settings[ours] = value
-    try:
-        return SamplingParams(**settings)
-    except ValueError as error:
-        logger.warning(f"The default is greedy, as the model's generation config is bad: {error}")
-        return SamplingParams(temperature=0)

@@ -57,7 +57,7 @@ def demo(model: Model = DEFAULT_MODEL, *, engine: dict[str, Any]) -> None:
         f"the whole process peaked at {peak_memory() / 1e6:,.0f} MB.",
         flush=True,
     )
-    check_parity(llm, list(results.values()), model, engine.get("revision"), list_matches=False)
+    check_parity(llm, list(results.values()), model, engine, list_matches=False)
 
 
 def _table(texts: list[str], results: dict[str, RequestOutput], stats: EngineStats) -> Table:

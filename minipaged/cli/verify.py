@@ -1,12 +1,13 @@
 """`minipaged verify`: the first promise, checked on the user's own model."""
 
+import dataclasses
 import gc
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from minipaged.cli.options import engine_flags
-from minipaged.config import DEFAULT_MODEL
+from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.outputs import RequestOutput
 from minipaged.sampling.params import SamplingParams
 
@@ -33,14 +34,20 @@ def verify(
 
     With --dtype, --kv-cache-dtype or --quantization, report the distance from float32 instead.
     """
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    SamplingParams(max_tokens=max_tokens)  # a bad flag should not cost a model load
     from minipaged.api.llm import LLM
 
     llm = LLM(model, **{"dtype": "float32"} | engine)
     if not llm.engine.runner.backend.is_exact:
         return report_distance(llm, prompt or PROMPTS, max_tokens, model, engine.get("revision"))
+    # Both sides apply the generation config's penalties and bans, each as it reads them.
+    defaults = llm.get_default_sampling_params()
+    least = min(defaults.min_tokens, max_tokens)
+    params = dataclasses.replace(
+        defaults, temperature=0, max_tokens=max_tokens, min_tokens=least, stop=None
+    )
     results = llm.generate(prompt or PROMPTS, params, use_tqdm=False)
-    check_parity(llm, results, model, engine.get("revision"), list_matches=True)
+    check_parity(llm, results, model, engine, list_matches=True, with_defaults=True)
 
 
 def report_distance(
@@ -65,9 +72,15 @@ def report_distance(
 
 
 def check_parity(
-    llm: "LLM", results: list[RequestOutput], model: str, revision: str | None, list_matches: bool
+    llm: "LLM",
+    results: list[RequestOutput],
+    model: str,
+    engine: dict[str, Any],
+    list_matches: bool,
+    with_defaults: bool = False,
 ) -> None:
     """Print the verdict. Closes `llm`."""
+    from minipaged.loading.generation_config import CHANGE_LOGITS, is_on, with_settings
     from minipaged.parity import first_difference, reference_greedy
     from minipaged.text.token_texts import token_text
 
@@ -76,14 +89,19 @@ def check_parity(
             return "nothing"
         return f"{token_text(llm.get_tokenizer(), token_id)!r} (id {token_id})"
 
-    reference = _swap_for_reference(llm, model, revision)
+    config = EngineConfig(**engine)
+    reference = _swap_for_reference(llm, model, config.revision)
+    generation = with_settings(reference.generation_config, config.override_generation_config)
+    reference.generation_config = generation
+    names = [name for name in CHANGE_LOGITS if with_defaults and is_on(generation, name)]
+    options = {name: getattr(generation, name) for name in names}
     ties = failures = 0
     for result in results:
         (ours,) = result.outputs
         limit = len(ours.token_ids)
         if ours.finish_reason == "stop":
             limit += 1  # Hugging Face must stop at the end token by itself
-        theirs = reference_greedy(reference, result.prompt_token_ids, limit)
+        theirs = reference_greedy(reference, result.prompt_token_ids, limit, **options)
         difference = first_difference(ours.token_ids, theirs)
         label = repr((result.prompt or "")[:50])
         if difference is None:

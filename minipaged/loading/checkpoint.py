@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read one at a time so that loading never holds the model twice."""
 
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -28,8 +29,6 @@ class Checkpoint:
     def __init__(self, readers: dict[str, Reader]) -> None:
         self.readers: dict[str, Reader] = {}
         self.full_names: dict[str, str] = {}  # as Transformers saves them
-        self.outside_index: list[str] = []  # in a shard, but not where the index says
-        self.left_over: str | None = None  # a file from another save, which is not read
         prefix = _wrapper_prefix([WRAPPER.sub("", name) for name in readers])
         self.is_wrapped = False  # then Transformers could not read the files as they are
         for name, reader in readers.items():  # "module.net.model.norm.weight"
@@ -52,16 +51,16 @@ class Checkpoint:
 
     @classmethod
     def from_files(cls, files: WeightFiles) -> "Checkpoint":
-        readers, outside_index = {}, []
+        readers: dict[str, Reader] = {}
         for path in files.paths:
             for name, reader in open_tensors(path).items():
-                if files.shard_of is None or files.shard_of.get(name) == path:
-                    readers[name] = reader
-                else:
-                    outside_index.append(f"{name} in {path.name}")
-        checkpoint = cls(readers)
-        checkpoint.outside_index, checkpoint.left_over = outside_index, files.left_over
-        return checkpoint
+                if name in readers and not torch.equal(readers[name](), reader()):
+                    raise ValueError(
+                        f"The shards are from two saves: {path.name} and an earlier one hold "
+                        f"different values of {name!r}."
+                    )
+                readers[name] = reader
+        return cls(readers)
 
     def __contains__(self, name: str) -> bool:
         return name in self.readers
@@ -88,7 +87,7 @@ def short_name(name: str) -> str:
     return BODY.sub("", WRAPPER.sub("", name))
 
 
-def open_tensors(path: Path) -> dict[str, Reader]:
+def open_tensors(path: Path, may_map: bool = False) -> dict[str, Reader]:
     with explain_failure(f"Cannot read {path}"):
         with path.open("rb") as start:
             if start.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -96,8 +95,9 @@ def open_tensors(path: Path) -> dict[str, Reader]:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118
-        # A pickle is read whole, and freed tensor by tensor.
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        # A pickle is read whole, and freed tensor by tensor. Mapping suits reading little of it.
+        mmap = may_map and zipfile.is_zipfile(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         readers = {name: each.detach for name, each in tensors.items() if isinstance(each, Tensor)}
         if tensors and not readers:
             raise ValueError(f"it holds {list(tensors)[:5]}. Save the model's state_dict alone.")

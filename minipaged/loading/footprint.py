@@ -37,7 +37,12 @@ def require_memory(
     """Fail now, rather than be killed half-way. The model is divided among `ranks`."""
     parameters = pretrained.stored_bytes() / pretrained.stored_dtype.itemsize / ranks
     size = loaded_bytes(pretrained, parameters, dtype, widens, quantized)
-    if size > (available := available_memory()):
+    if size <= (available := available_memory()):
+        return
+    # The files may hold a vision tower too, or wider numbers than the config says. Counting is
+    # exact, but it imports Transformers' model code.
+    parameters = count_parameters(pretrained.config) / ranks
+    if (size := loaded_bytes(pretrained, parameters, dtype, widens, quantized)) > available:
         raise ValueError(
             f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
             "is available. Choose a smaller model."

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,18 @@ from minipaged import checks
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.config_check import choose_definition
-from minipaged.loading.generation_config import read_end_token_ids, read_generation_config
+from minipaged.loading.generation_config import (
+    read_end_token_ids,
+    read_generation_config,
+    with_settings,
+)
 from minipaged.loading.layout import base_refusal, find_layout
 from minipaged.loading.lora.adapter import Adapter
+from minipaged.loading.lora.base_config import require_same_config
 from minipaged.loading.lora.merge import AdapterTensors, merge_adapter
 from minipaged.loading.multimodal import keep_text_model, text_config
 from minipaged.loading.source import Source
+from minipaged.loading.two_formats import require_same_weights
 from minipaged.loading.weight_files import find_weight_files
 from minipaged.models.families import MULTIMODAL, Definition
 
@@ -31,7 +38,7 @@ class Pretrained:
     origin: Any  # the Source of the weights, or the Transformers model that was passed in
     definition: Definition | None  # None if Transformers' own code runs it
     adapter: Adapter | None = None
-    warning: str | None = None  # about how its folder was understood
+    holds_its_adapter: bool = False  # so the adapter beside the weights is not applied
 
     @classmethod
     def open(
@@ -44,15 +51,18 @@ class Pretrained:
             return cls._from_model(model, model_impl)
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.reject("model", "a name, a folder or a Transformers model", model)
-        base, adapter, warning = find_layout(Source(model, revision, trust_remote_code))
+        base, adapter, is_merged = find_layout(Source(model, revision, trust_remote_code))
         if adapter and base is not adapter.source:  # the user has not named the base
             with explain_failure(base_refusal(adapter)):
                 pretrained = cls._from_files(base, model_impl)
+            if adapter.source.has("config.json"):
+                own = text_config(_read_config(adapter.source))
+                require_same_config(adapter, own, pretrained.config)
         else:
             pretrained = cls._from_files(base, model_impl)
         if adapter:
             pretrained = pretrained._with_adapter(adapter)
-        return replace(pretrained, warning=warning)
+        return replace(pretrained, holds_its_adapter=is_merged)
 
     @classmethod
     def _from_model(cls, model: Any, model_impl: str) -> "Pretrained":
@@ -71,17 +81,10 @@ class Pretrained:
 
     @classmethod
     def _from_files(cls, source: Source, model_impl: str) -> "Pretrained":
-        from transformers import CONFIG_MAPPING, AutoConfig
-
-        settings = source.json("config.json")
-        kind = settings.get("model_type")
-        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-            raise ValueError(f"{source.name!r} has model_type {kind!r}, unknown to Transformers.")
-        with explain_failure(f"Cannot read the config of {source.name!r}"):
-            whole_config = AutoConfig.for_model(**copy.deepcopy(settings))
+        whole_config = _read_config(source)
         config = text_config(whole_config)
         definition = choose_definition(config, model_impl, source.trust_remote_code)
-        generation = read_generation_config(source, settings)
+        generation = read_generation_config(source, source.json("config.json"))
         return cls(config, whole_config, generation, source, definition)
 
     def _with_adapter(self, adapter: Adapter) -> "Pretrained":
@@ -91,6 +94,9 @@ class Pretrained:
         if generation.eos_token_id is None:
             generation.eos_token_id = self.generation_config.eos_token_id
         return replace(self, config=config, generation_config=generation, adapter=adapter)
+
+    def with_generation_settings(self, settings: Mapping[str, Any]) -> "Pretrained":
+        return replace(self, generation_config=with_settings(self.generation_config, settings))
 
     @property
     def named_source(self) -> Source | None:
@@ -116,7 +122,9 @@ class Pretrained:
     def checkpoint(self) -> Checkpoint:
         """The text model's tensors, with any adapter merged."""
         if isinstance(self.origin, Source):
-            checkpoint = Checkpoint.from_files(find_weight_files(self.origin))
+            files = find_weight_files(self.origin)
+            require_same_weights(self.origin, files)
+            checkpoint = Checkpoint.from_files(files)
         else:
             checkpoint = Checkpoint.from_model(self.origin)
         if self.is_multimodal:
@@ -124,3 +132,14 @@ class Pretrained:
         if self.adapter:
             merge_adapter(self.adapter, checkpoint, self.config)
         return checkpoint
+
+
+def _read_config(source: Source) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    settings = source.json("config.json")
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise ValueError(f"{source.name!r} has model_type {kind!r}, unknown to Transformers.")
+    with explain_failure(f"Cannot read the config of {source.name!r}"):
+        return AutoConfig.for_model(**settings)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ class Source:
         self.revision = revision
         self.trust_remote_code = trust_remote_code
         self.is_offline = False  # then only what was downloaded before is used
-        self._on_hub: set[str] = set()
+        self._why_offline = "Hugging Face does not give it"
+        self._on_hub: set[str] = set()  # offline, it is empty unless we have been online before
         if not self.is_folder:
             self._refuse_file()
             self._open_repository()
@@ -47,14 +49,24 @@ class Source:
             "local_files_only": self.is_offline,
         }
 
+    def has(self, filename: str) -> bool:
+        """It downloads nothing."""
+        if self.is_folder:
+            return Path(self.name, filename).is_file()
+        return filename in self._on_hub or (self.is_offline and bool(self._cached(filename)))
+
     def file(self, filename: str) -> Path | None:
         """The local path of a file, downloaded if need be. None if the model has no such file."""
         if self.is_folder:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
+            return Path(self.name, filename) if self.has(filename) else None
         if self.is_offline:
-            cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
-            return Path(cached) if isinstance(cached, str) else None
+            path = self._cached(filename)
+            if path is None and filename in self._on_hub:
+                raise ValueError(
+                    f"{self.name!r} is only partly downloaded: {filename} is missing, and "
+                    f"{self._why_offline}."
+                )
+            return path
         if filename not in self._on_hub:
             return None
         with explain_failure(f"Cannot download {filename} of {self.name!r}"):
@@ -75,6 +87,8 @@ class Source:
         is_gguf = any(folder.glob("*.gguf")) if self.is_folder else "gguf" in self.name.lower()
         if is_gguf:
             return f" It holds GGUF files. {NOT_QUANTISED}"
+        if self.is_offline:
+            return f" It may be only partly downloaded, and {self._why_offline}."
         inner = [
             path.parent
             for name in ("config.json", ADAPTER_CONFIG)
@@ -82,6 +96,14 @@ class Source:
         ]
         inner.sort(key=lambda path: (len(path.name), path.name))  # checkpoint-1000 after -500
         return f" Did you mean {str(inner[-1])!r}?" if inner else ""
+
+    def how_to_edit(self) -> str:
+        """A sentence to follow advice about the model's folder, or else nothing."""
+        return "" if self.is_folder else f" `hf download {self.name} --local-dir DIR` makes one."
+
+    def _cached(self, filename: str) -> Path | None:
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
 
     def _refuse_file(self) -> None:
         path = Path(self.name)
@@ -97,8 +119,11 @@ class Source:
             raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from None
         except Exception as error:
             self.is_offline = True
-            if not any(map(self.file, CONFIGS)):
+            if not any(map(self._cached, CONFIGS)):
                 raise ValueError(f"Cannot get {self.name!r}: {self._diagnose(error)}") from error
+            self._why_offline = f"Hugging Face cannot be reached ({summarise(error)})"
+        if self.is_offline:
+            self._recall_files()
 
     def _pin_commit(self) -> None:
         # Unlike the client's other calls, this one has a timeout and does not retry.
@@ -110,8 +135,20 @@ class Source:
             path = hf_hub_download(self.name, configs[0], revision=self.revision)
             # If the hub refuses, as for a gated model, the client gives an older, cached commit.
             self.is_offline = Path(path).parent.name != info.sha
+            if not self.is_offline:
+                self._remember_files(Path(path))
         if not self.is_offline:
             self.revision = info.sha
+
+    def _remember_files(self, config: Path) -> None:
+        with suppress(OSError):  # the cache may be read-only
+            _file_list(config).write_text(json.dumps(sorted(self._on_hub)))
+
+    def _recall_files(self) -> None:
+        self._on_hub = set()
+        for config in filter(None, map(self._cached, CONFIGS)):
+            with suppress(OSError, ValueError):  # another program may have downloaded the model
+                self._on_hub = set(json.loads(_file_list(config).read_text()))
 
     def _diagnose(self, error: Exception) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -127,6 +164,12 @@ class Source:
             "it is not in the local cache, and Hugging Face cannot be reached "
             f"({summarise(error)}). Check the network, or give a folder."
         )
+
+
+def _file_list(config: Path) -> Path:
+    """Offline, this tells a file that the model lacks from one that was never downloaded."""
+    snapshot = config.parent  # REPOSITORY/snapshots/COMMIT
+    return snapshot.parents[1] / f"minipaged-files-{snapshot.name}.json"
 
 
 def _special_float(fields: dict[str, Any]) -> Any:

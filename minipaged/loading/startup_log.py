@@ -1,11 +1,9 @@
-"""Telling the user which code runs a checkpoint, and what of the checkpoint is not used."""
+"""Telling the user which code runs a checkpoint, and how its files were understood."""
 
 import logging
-import reprlib
 
-from minipaged.loading.generation_config import SAMPLING, ignored_settings
+from minipaged.loading.generation_config import SAMPLING
 from minipaged.loading.pretrained import Pretrained
-from minipaged.models.rope import context_limit
 
 logger = logging.getLogger("minipaged")
 
@@ -15,13 +13,14 @@ def log_what_runs(pretrained: Pretrained) -> None:
     logger.info(f"Running {pretrained.config.model_type} on {code}.")
     if pretrained.is_multimodal:
         logger.info(f"It is the text model of a {pretrained.whole_config.model_type} checkpoint.")
-    if pretrained.warning:
-        logger.warning(pretrained.warning)
+    if pretrained.holds_its_adapter:
+        logger.info("These weights already hold the adapter that is beside them.")
     if adapter := pretrained.adapter:
         logger.info(f"Merging the adapter {adapter.source.name!r} into {pretrained.origin.name!r}.")
-        adapter.warn_of_unknown_options()
-    context, _ = context_limit(pretrained.config)
-    if ignored := ignored_settings(pretrained.generation_config, context):
-        named = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in ignored.items())
-        why = " It does not set do_sample." if ignored.keys() & SAMPLING else ""
-        logger.warning(f"These settings of the generation config are not applied: {named}.{why}")
+    config = pretrained.generation_config
+    given = [name for name, off in SAMPLING.items() if getattr(config, name) not in (None, off)]
+    if given and not config.do_sample:
+        logger.info(
+            f"The generation config sets {', '.join(given)} but not do_sample, so the default is "
+            "greedy, as in Transformers."
+        )

@@ -189,7 +189,9 @@ def _share_cores(ranks: int, clean_up: ExitStack) -> int:
 
 def _describe(launch: Launch, folder: Path) -> dict[str, Any]:
     source, origin = launch.pretrained.named_source, launch.pretrained.origin
-    config = dataclasses.replace(launch.config, tokenizer=None, speculative_config=None)
+    config = dataclasses.replace(
+        launch.config, tokenizer=None, speculative_config=None, override_generation_config=None
+    )
     if source:
         name, config.revision = source.name, source.revision
     else:  # a model in our memory reaches the workers as a file

@@ -14,6 +14,14 @@ VOCABULARY_FILES = (
     "sentencepiece.model",
     "tekken.json",
 )
+# Offline, Transformers would build another tokenizer without these, and say nothing.
+OTHER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 
 
 def own_tokenizer(
@@ -53,9 +61,16 @@ def load_tokenizer(source: Source) -> Tokenizer:
 
     from minipaged.text.sentencepiece import SentencePieceTokenizer, find_bare_model
 
+    has_vocabulary = any(map(source.file, VOCABULARY_FILES))
+    for filename in OTHER_FILES:
+        source.file(filename)  # raises if the model has it, and it cannot be had
+    advice = (
+        " Save the tokenizer there, or name the model that it comes from with tokenizer=... "
+        "(--tokenizer)."
+    )
     no_files = ValueError(
-        f"{source.name!r} has no tokenizer files. Save the tokenizer there, or name the model that "
-        "it comes from with tokenizer=... (--tokenizer)."
+        f"{source.name!r} has no tokenizer files."
+        + (source.what_it_may_be() if source.is_offline else advice)
     )
     try:
         with explain_failure(f"Cannot load the tokenizer of {source.name!r}"):
@@ -67,7 +82,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
             options = source.options | {"mistral_format": False}
             tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
     except ValueError as error:
-        if any(map(source.file, VOCABULARY_FILES)) or "trust_remote_code" in str(error.__cause__):
+        if has_vocabulary or "trust_remote_code" in str(error.__cause__):
             raise
         raise no_files from error
     # For some families, Transformers builds an empty tokenizer rather than failing.

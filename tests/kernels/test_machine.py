@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
@@ -34,4 +36,13 @@ def test_container_limits_are_respected(files, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert machine.usable_cores() == 3
+    monkeypatch.setattr(psutil, "MACOS", False)
     assert machine.available_memory() == 500
+
+
+def test_on_a_mac_all_but_wired_memory_and_our_own_can_be_had(monkeypatch):
+    memory = SimpleNamespace(total=16_000, available=4_000, wired=2_500)
+    monkeypatch.setattr(psutil, "MACOS", True)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=500))
+    assert machine.available_memory() == 13_000

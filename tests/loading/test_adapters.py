@@ -1,11 +1,13 @@
 """LoRA adapters, against PEFT's own unmerged forward pass."""
 
+import json
 import logging
 import shutil
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from minipaged import LLM, parity
@@ -83,6 +85,7 @@ def adapted(tmp_path):
     ids=str,
 )
 def test_a_folder_with_only_an_adapter_gives_pefts_logits(family, options, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "minipaged")
     model = fine_tune(tiny_model(family), tmp_path, **options)
     assert_loads_as(tmp_path / "adapter", model)
     assert [
@@ -90,34 +93,66 @@ def test_a_folder_with_only_an_adapter_gives_pefts_logits(family, options, tmp_p
     ] == []
 
 
-def test_an_adapter_beside_its_base_is_applied(adapted, tmp_path, backend, caplog):
-    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="/long/gone")
-    shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
-    with caplog.at_level(logging.INFO, "minipaged"):
-        assert_loads_as(tmp_path / "base", adapted, attention_backend=backend)
-    assert "Merging the adapter" in caplog.text and "unknown" not in caplog.text
-    assert "If it has already been merged" in caplog.text  # there is no original to compare with
-    assert_loads_as(tmp_path / "base", load_reference(tmp_path / "base"))
+def test_weights_beside_an_adapter_are_not_guessed_at(adapted, tmp_path, backend):
+    folder = shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="/long/gone")
+    with pytest.raises(ValueError, match=r"/long/gone.*move the adapter_\*.*folder's own path"):
+        harsh_llm(folder)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(folder))
+    assert_loads_as(folder, adapted, attention_backend=backend)
+    assert_loads_as(folder, load_reference(folder))
+
+
+def merged(folder, dtype=torch.float32):
+    return PeftModel.from_pretrained(tiny_model("llama").to(dtype), folder).merge_and_unload()
 
 
 @pytest.mark.parametrize("is_merged", [False, True])
 def test_weights_that_already_hold_their_adapter_do_not_get_it_twice(
     adapted, tmp_path, caplog, is_merged
 ):
-    folder, weights = tmp_path / "adapter", tiny_model("llama")
-    if is_merged:
-        weights = PeftModel.from_pretrained(weights, folder).merge_and_unload()
-    weights.save_pretrained(folder)
-    assert_loads_as(folder, adapted)
-    assert ("already hold" in caplog.text) == is_merged and "If it has" not in caplog.text
+    folder = tmp_path / "adapter"
+    (merged(folder) if is_merged else tiny_model("llama")).save_pretrained(folder)
+    with caplog.at_level(logging.INFO, "minipaged"):
+        assert_loads_as(folder, adapted)
+    assert ("already hold" in caplog.text) == is_merged != ("Merging the adapter" in caplog.text)
     assert_loads_as(folder, load_reference(folder))
 
 
-def test_a_changed_config_beside_an_adapter_is_named(adapted, tmp_path, caplog):
-    config = shutil.copy(tmp_path / "base" / "config.json", tmp_path / "adapter" / "config.json")
-    edit_json(config, rms_norm_eps=0.1, use_cache=False)
+def test_a_merge_is_known_in_16_bits_and_despite_a_layer_that_learned_nothing(adapted, tmp_path):
+    folder = tmp_path / "adapter"
+    edit_weights(folder, lambda tensors: tensors[min(tensors)].zero_(), TENSORS)
+    merged(folder, torch.bfloat16).save_pretrained(folder)
+    assert Pretrained.open(folder, None, False).adapter is None
+
+
+def test_weights_that_hold_most_of_their_adapter_are_refused(adapted, tmp_path):
+    folder = tmp_path / "adapter"
+    edit_json(folder / "adapter_config.json", lora_alpha=5)  # like an earlier step of the training
+    merged(folder).save_pretrained(folder)
+    edit_json(folder / "adapter_config.json", lora_alpha=6)
+    with pytest.raises(ValueError, match="fits neither case"):
+        harsh_llm(folder)
+
+
+def test_two_saves_of_an_adapter_are_refused(adapted, tmp_path):
+    folder = tmp_path / "adapter"
+    tensors = load_file(folder / TENSORS)
+    torch.save({name: 2 * each for name, each in tensors.items()}, folder / "adapter_model.bin")
+    with pytest.raises(ValueError, match=r"two checkpoints.*adapter_model\.bin"):
+        harsh_llm(folder)
+
+
+def test_a_changed_config_beside_an_adapter_is_refused(adapted, tmp_path):
+    config = json.loads((tmp_path / "base" / "config.json").read_text())
+    older_spelling = {"rope_theta": config.pop("rope_parameters")["rope_theta"]}
+    training = {"use_cache": False, "attention_dropout": 0.1, "trainer_version": 2}
+    path = tmp_path / "adapter" / "config.json"
+    path.write_text(json.dumps(config | older_spelling | training))
     assert_loads_as(tmp_path / "adapter", adapted)
-    assert "differs in ['rms_norm_eps']" in caplog.text
+    edit_json(path, rms_norm_eps=0.1, rope_theta=5e5)
+    with pytest.raises(ValueError, match=r"base's in \['rms_norm_eps', 'rope_parameters'\]"):
+        harsh_llm(tmp_path / "adapter")
 
 
 def test_an_adapter_of_a_multimodal_checkpoints_text_model(tmp_path):
@@ -181,10 +216,9 @@ def test_verify_compares_with_peft_and_so_finds_a_wrong_merge(adapted, tmp_path,
     assert verify(tmp_path / "adapter").exit_code == 1
 
 
-def test_verify_without_peft_says_whose_merge_it_used(adapted, tmp_path, monkeypatch, caplog):
+def test_without_peft_nothing_can_verify_a_merge(adapted, tmp_path, monkeypatch):
     monkeypatch.setattr(parity, "find_spec", lambda _: None)
-    assert_loads_as(tmp_path / "adapter", load_reference(tmp_path / "adapter"))
-    assert "our own merge" in caplog.text
+    assert "pip install peft" in str(verify(tmp_path / "adapter").exception)
 
 
 def test_without_peft_and_triton_only_the_triton_back_end_is_missing(adapted, tmp_path):
@@ -207,6 +241,7 @@ harsh_llm(sys.argv[1], attention_backend="triton")
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"use_novelty": True}, "use_novelty.*merge_and_unload"),
         ({"task_type": "SEQ_CLS"}, "task_type"),
         ({"use_dora": True}, "use_dora=True"),
         ({"r": 5}, "does not fit.*r=5"),
@@ -223,10 +258,9 @@ def test_what_cannot_be_merged_is_refused_by_name(adapted, tmp_path, changes, pr
         harsh_llm(tmp_path / "adapter")
 
 
-def test_an_unknown_option_is_named(adapted, tmp_path, caplog):
-    edit_json(tmp_path / "adapter" / "adapter_config.json", use_novelty=True)
-    harsh_llm(tmp_path / "adapter")
-    assert "use_novelty" in caplog.text
+def test_an_unknown_option_that_is_off_changes_nothing(adapted, tmp_path):
+    edit_json(tmp_path / "adapter" / "adapter_config.json", use_novelty=False, novel_config=None)
+    assert_loads_as(tmp_path / "adapter", adapted)
 
 
 def test_another_kind_of_adapter_is_refused(tmp_path):
@@ -254,3 +288,6 @@ def test_the_wrong_base_and_half_an_adapter_are_refused(adapted, tmp_path):
         harsh_llm(folder)
     with pytest.raises(ValueError, match=r"no adapter_config\.json"):
         harsh_llm(tmp_path / "base")
+    tiny_model("llama").save_pretrained(folder)  # the base, or the merged model?
+    with pytest.raises(ValueError, match=r"no adapter_model file.*delete adapter_config"):
+        harsh_llm(folder)

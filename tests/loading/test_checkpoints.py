@@ -1,7 +1,8 @@
-"""Checkpoints as people save them: what could change an answer is honoured, or named."""
+"""Checkpoints as people save them: what could change an answer is honoured, or refused."""
 
 import base64
 import json
+import logging
 import shutil
 
 import pytest
@@ -35,6 +36,8 @@ def folder(tiny_folder, tmp_path):
 @pytest.fixture
 def warnings(caplog):
     """What has been said since the last call, apart from the size of the pool."""
+
+    caplog.set_level(logging.INFO, "minipaged")
 
     def take():
         said = [each.getMessage() for each in caplog.records if each.name == "minipaged"]
@@ -123,14 +126,37 @@ def test_a_clean_checkpoint_gets_no_warning(family, tmp_path, warnings):
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
-def test_tensors_that_nothing_reads_are_named(tmp_path, warnings, model_impl):
+def test_a_config_that_leaves_out_part_of_the_decoder_is_refused(tmp_path, model_impl):
+    def load():
+        harsh_llm(tmp_path, skip_tokenizer_init=True, model_impl=model_impl)
+
     tiny_model("qwen2", use_sliding_window=False).save_pretrained(tmp_path)
     edit_config(tmp_path, num_hidden_layers=1, layer_types=None)
-    harsh_llm(tmp_path, skip_tokenizer_init=True, model_impl=model_impl)
-    assert "layers.1.mlp.up_proj.weight" in (said := warnings()) and "layers.0" not in said
+    with pytest.raises(ValueError, match=r"no place.*layers\.1\.mlp\.up_proj") as refusal:
+        load()
+    assert "layers.0" not in str(refusal.value)
+    edit_config(tmp_path, num_nextn_predict_layers=1)  # then the last layer only guesses ahead
+    load()
     edit_config(tmp_path, model_type="mistral", num_hidden_layers=2)
-    harsh_llm(tmp_path, skip_tokenizer_init=True, model_impl=model_impl)
-    assert "layers.0.self_attn.q_proj.bias" in warnings()
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.q_proj\.bias"):
+        load()
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+@pytest.mark.parametrize("name", ["lm_head.bias", "model.norm.bias", "model.embed_norm.weight"])
+def test_an_unread_tensor_around_the_layers_is_refused(folder, name, model_impl):
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(3)}))
+    with pytest.raises(ValueError, match=f"no place for these tensors: .'{name}'"):
+        harsh_llm(folder, model_impl=model_impl)
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_other_heads_and_saved_buffers_are_left_out(folder, model_impl, warnings):
+    names = ["v_head.summary.weight", "model.mtp_layers.0.weight", "model.vision_tower.weight"]
+    names += [f"model.layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached")]
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(3) for name in names}))
+    assert_loads_as(folder, tiny_model("llama"), model_impl=model_impl)
+    assert "v_head.summary.weight" in (said := warnings()) and "rotary_emb" not in said
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "mixtral", "exaone"])
@@ -169,26 +195,63 @@ def test_two_tensors_for_one_place_are_refused(folder):
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
-def test_the_index_decides(family, tmp_path, warnings):
-    model, index = tiny_model(family), tmp_path / "model.safetensors.index.json"
+def test_a_whole_file_beside_shards_is_refused(family, tmp_path):
+    new, index = tiny_model(family), tmp_path / "model.safetensors.index.json"
+    tiny_model(family, initializer_range=0.2).save_pretrained(tmp_path, max_shard_size="100KB")
+    save_file(new.state_dict(), tmp_path / "model.safetensors")
+    shards, listing = sorted(tmp_path.glob("model-*")), index.read_text()
+    both = r"two checkpoints: model\.safetensors, and model\.safetensors\.index\.json"
+    with pytest.raises(ValueError, match=both):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+    with pytest.raises(ValueError, match=both):
+        load_reference(tmp_path)
+    shards.pop().unlink()  # they may be new, and still being copied
+    with pytest.raises(ValueError, match=both):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+    index.unlink()
+    with pytest.raises(ValueError, match=f"model.safetensors, and {shards[0].name}"):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+    for shard in shards:
+        shard.unlink()
+    index.write_text(listing)
+    assert_loads_as(tmp_path, new)
+
+
+def test_shards_of_two_saves_are_refused(tmp_path):
+    model, index = tiny_model("llama"), tmp_path / "model.safetensors.index.json"
     model.save_pretrained(tmp_path, max_shard_size="100KB")
-    stale = {name: tensor + 1 for name, tensor in model.state_dict().items()}
-    save_file(stale, tmp_path / "model.safetensors")
     shard_of = json.loads(index.read_text())["weight_map"]
     name, last = "model.embed_tokens.weight", max(shard_of.values())
     assert shard_of[name] != last
-    edit_weights(tmp_path, lambda tensors: tensors.update({name: stale[name]}), last)
-    assert_loads_as(tmp_path, model)
-    assert f"{name} in {last}" in (said := warnings()) and "Its model.safetensors is not" in said
-    assert_loads_as(tmp_path, load_reference(tmp_path))
+    stray = shutil.copy(tmp_path / last, tmp_path / "model-00001-of-00099.safetensors")
+    with pytest.raises(ValueError, match=r"two checkpoints.*00001-of-00099"):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+    stray.unlink()
 
-    edit_weights(tmp_path, lambda tensors: tensors.pop(name), shard_of[name])
+    tensor = model.state_dict()[name]
+    edit_weights(tmp_path, lambda tensors: tensors.update({name: tensor + 1}), last)
+    with pytest.raises(ValueError, match=f"two saves: {last}.*embed_tokens"):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+    edit_weights(tmp_path, lambda tensors: tensors.update({name: tensor}), last)
+    assert_loads_as(tmp_path, model)
+    for shard in (last, shard_of[name]):
+        edit_weights(tmp_path, lambda tensors: tensors.pop(name), shard)
     with pytest.raises(ValueError, match=r"no tensor '.*embed_tokens\.weight'"):
         harsh_llm(tmp_path, skip_tokenizer_init=True)
-    (tmp_path / last).unlink()
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    assert_loads_as(tmp_path, model)
-    assert "index.json is not used" in warnings()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_beside_safetensors_must_be_the_same_model(folder, zipped):
+    model, pickle = tiny_model("llama"), folder / "pytorch_model.bin"
+    pickle.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_loads_as(folder, model)
+    tensors = {name: tensor.half() for name, tensor in model.state_dict().items()}
+    torch.save(tensors, pickle, _use_new_zipfile_serialization=zipped)
+    assert_loads_as(folder, model)
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 1.01
+    torch.save(tensors, pickle, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(ValueError, match=r"model\.safetensors, and pytorch_model\.bin.*up_proj"):
+        harsh_llm(folder)
 
 
 def test_what_older_tools_leave_behind_does_no_harm(folder, warnings):
@@ -198,23 +261,9 @@ def test_what_older_tools_leave_behind_does_no_harm(folder, warnings):
     torch.save(model.state_dict() | {"step": 3}, folder / "pytorch_model.bin")
     shard_of = dict.fromkeys([*model.state_dict(), "never.saved"], "pytorch_model.bin")
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shard_of}))
-    (folder / "adapter_config.json").write_text("{}")
-    edit_config(folder, num_return_sequences=3)
+    edit_config(folder, num_return_sequences=3, max_length=20, typical_p=1.0, num_beam_groups=1)
     assert_loads_as(folder, model)
-    assert "num_return_sequences=3" in (said := warnings()) and "no adapter to apply" in said
-
-
-def test_generation_settings_that_we_lack_are_named(folder, warnings):
-    path = folder / "generation_config.json"
-    edit_json(path, num_beams=1, max_length=2048, repetition_penalty=1.2, temperature=1.0)
-    LLM(folder)
     assert warnings() == ""
-    lacking = {"no_repeat_ngram_size": 3, "num_beams": 4, "forced_bos_token_id": 0}
-    lacking |= {"suppress_tokens": [5], "max_length": 50, "temperature": 0.7}
-    edit_json(path, **lacking)
-    LLM(folder)
-    said = warnings()
-    assert all(f"{name}={value}" in said for name, value in lacking.items()) and "do_sample" in said
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

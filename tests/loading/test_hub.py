@@ -8,7 +8,7 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download, scan_cache_dir
 
 from minipaged import LLM
 from minipaged.config import DEFAULT_MODEL
@@ -123,8 +123,46 @@ def test_what_was_downloaded_is_found_offline(hub, use_endpoint, dead_endpoint, 
     assert path.read_text() == hub.branches[revision or "main"]
     use_endpoint(dead_endpoint)
     source = Source(NAME, revision, False)
-    assert source.file("wanted").samefile(path) and source.file("unwanted") is None
+    assert source.file("wanted").samefile(path) and source.file("absent") is None
     assert source.options["local_files_only"]
+    with pytest.raises(ValueError, match="unwanted is missing"):
+        source.file("unwanted")
+
+
+@pytest.mark.parametrize(
+    "missing",
+    [
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "model.safetensors",
+    ],
+)
+def test_a_half_downloaded_model_offline(hub, use_endpoint, dead_endpoint, missing):
+    source = Source(NAME, None, False)
+    for name in hub.files[FIRST].keys() - {missing}:
+        source.file(name)
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings  # at our list of its files
+    use_endpoint(dead_endpoint)
+    with pytest.raises(ValueError, match=f"{missing} is missing, and Hugging Face cannot be reac"):
+        harsh_llm(NAME)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_tokenizer_init": True}], ids=str)
+def test_a_model_that_another_program_half_downloaded(hub, use_endpoint, dead_endpoint, options):
+    hf_hub_download(NAME, "config.json")
+    use_endpoint(dead_endpoint)
+    with pytest.raises(ValueError, match="partly downloaded, and Hugging Face cannot be reached"):
+        harsh_llm(NAME, **options)
+
+
+def test_two_checkpoints_are_refused_before_either_is_downloaded(hub):
+    index = json.dumps({"weight_map": {"lm_head.weight": "shard.safetensors"}}).encode()
+    hub.files[FIRST] |= {"model.safetensors.index.json": index, "shard.safetensors": b""}
+    with pytest.raises(ValueError, match=r"two checkpoints.*hf download"):
+        harsh_llm(NAME, skip_tokenizer_init=True)
+    assert not hub.asked_for & {"model.safetensors", "shard.safetensors"}
 
 
 def test_a_gated_model_is_refused_unless_it_was_downloaded(hub):

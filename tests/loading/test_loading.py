@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -141,3 +143,23 @@ def test_weights_too_large_for_memory(folder, monkeypatch):
     ):
         with pytest.raises(ValueError, match="Choose a smaller model"):
             load()
+
+
+def test_only_what_is_loaded_has_to_fit(folder, monkeypatch):
+    size = (folder / "model.safetensors").stat().st_size
+    edit_weights(folder, lambda tensors: tensors.update({"v_head.weight": torch.ones(size)}))
+    monkeypatch.setattr(footprint, "available_memory", lambda: 2 * size)
+    assert_loads_as(folder, tiny_model("llama"))
+
+
+def test_a_mac_runs_a_model_that_fits_in_what_other_programs_can_give_up(folder, monkeypatch):
+    size = (folder / "model.safetensors").stat().st_size
+    memory = SimpleNamespace(total=2 * size, available=size // 2, wired=size // 4)
+    monkeypatch.setattr(psutil, "MACOS", True)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=size // 4))
+    runner = LLM(folder, device="cpu").engine.runner
+    assert runner.num_blocks == int(1.5 * size) // 4 // runner.bytes_per_block
+    memory.wired = size
+    with pytest.raises(ValueError, match="Choose a smaller model"):
+        LLM(folder, device="cpu")

@@ -1,6 +1,5 @@
 """A LoRA adapter as PEFT saves it: its options, checked, and where its base model is."""
 
-import logging
 import math
 import re
 from pathlib import Path
@@ -8,25 +7,11 @@ from typing import Any
 
 from minipaged import checks
 from minipaged.loading.source import ADAPTER_CONFIG, Source
+from minipaged.loading.two_formats import require_same_weights
+from minipaged.loading.weight_files import WeightFiles
 
-logger = logging.getLogger("minipaged")
-
-# With these, the adapted layer is more than one matrix, or its tensors mean something else.
-REFUSED_OPTIONS = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "lora_bias",
-    "megatron_config",
-    "monteclora_config",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_qalora",
-    "velora_config",
-)
-# Honoured, or shown by the saved tensors themselves, or of use only in training.
+# Honoured, or shown by the saved tensors themselves, or of use only in training. With any other,
+# the adapted layer may be more than one matrix, or its tensors may mean something else.
 KNOWN_OPTIONS = re.compile(
     r"(alpha|layers|rank)_pattern|(exclude|target)_modules|(peft|task)_type|auto_mapping|bias|r"
     r"|base_model_name_or_path|ensure_weight_tying|eva_config|fan_in_fan_out|inference_mode"
@@ -36,6 +21,7 @@ KNOWN_OPTIONS = re.compile(
 )
 # The others, such as PiSSA, change the base weights before training.
 PLAIN_INITIALISATIONS = [True, False, "gaussian", "eva", "orthogonal"]
+SAFETENSORS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 
 
 class Adapter:
@@ -45,13 +31,22 @@ class Adapter:
         checks.one_of("The adapter's peft_type", options.get("peft_type"), ["LORA"])
         checks.one_of("The adapter's task_type", options.get("task_type"), ["CAUSAL_LM", None])
         initialisation = options.get("init_lora_weights", True)
-        if refused := [name for name in REFUSED_OPTIONS if options.get(name)]:
-            _refuse(refused[0])
+        for name, value in options.items():
+            if value and not KNOWN_OPTIONS.fullmatch(name):
+                _refuse(name)
         if initialisation not in PLAIN_INITIALISATIONS:
             _refuse(f"init_lora_weights={initialisation!r}")
-        path = find_adapter_weights(source)
+        path = source.file(SAFETENSORS) or source.file(PICKLE)
         if path is None:
-            raise ValueError(f"{source.name!r} has {ADAPTER_CONFIG}, but no adapter_model file.")
+            advice = source.what_it_may_be() or (
+                f" Put it there, or if the weights there already hold it, delete {ADAPTER_CONFIG}."
+                + source.how_to_edit()
+            )
+            raise ValueError(
+                f"{source.name!r} has {ADAPTER_CONFIG}, but no adapter_model file.{advice}"
+            )
+        if source.is_folder and path.name != PICKLE and (pickle := source.file(PICKLE)):
+            require_same_weights(source, WeightFiles([path], [pickle]))
         self.path: Path = path
 
     def open_base(self) -> Source:
@@ -62,11 +57,6 @@ class Adapter:
         if base.file(ADAPTER_CONFIG):
             raise ValueError(f"{name!r} has an adapter too, and an engine takes only one")
         return base
-
-    def warn_of_unknown_options(self) -> None:
-        used = [name for name, value in self.options.items() if value]
-        if unknown := [name for name in used if not KNOWN_OPTIONS.fullmatch(name)]:
-            logger.warning(f"These options of the adapter are unknown, and ignored: {unknown}.")
 
     def rank(self, layer: str) -> int:
         return checks.integer("The adapter's r", self._option_of(layer, "r", "rank_pattern"), 1)
@@ -84,10 +74,6 @@ class Adapter:
                 if re.match(rf"(.*\.)?({pattern})$", layer):
                     return value
         return self.options.get(option, 8)  # PEFT's default for both
-
-
-def find_adapter_weights(source: Source) -> Path | None:
-    return source.file("adapter_model.safetensors") or source.file("adapter_model.bin")
 
 
 def _refuse(option: str) -> None:

@@ -22,6 +22,7 @@ LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vecto
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in)\.weight")
 HEAD, NEOX_HEAD = "lm_head.weight", "embed_out.weight"
 BASE_LAYER = ".base_layer."  # in the name of a tensor that lies under an update
+MOST_ROUNDINGS = 3  # a merge in 16 bits may round the base, the update and their sum
 
 
 @dataclass
@@ -73,18 +74,21 @@ def merge_adapter(adapter: Adapter, checkpoint: Checkpoint, config: Any) -> None
 def is_merged_into(
     adapter: Adapter, weights: Checkpoint, original: Checkpoint, model_type: Any
 ) -> bool | None:
-    """Judged by one adapted matrix. None if it is like neither the original nor the merged one."""
+    """Judged by one matrix that the adapter changes. None if it is neither before nor after."""
     for checkpoint in (weights, original):
         keep_text_model(checkpoint)
     for layer, parts in AdapterTensors.open(adapter).parts.items():
         found, before = (each.take(_find(f"{layer}.weight", each)) for each in (weights, original))
         if found.shape != before.shape:
             continue
+        after = _merge(adapter, layer, before.float, parts, model_type)
+        if torch.equal(after.to(found.dtype), before.to(found.dtype)):
+            continue
         if torch.equal(found, before.to(found.dtype)):
             return False
-        after = _merge(adapter, layer, before.float, parts, model_type)
-        is_nearer_merged = (found - after).norm() < (found.float() - before).norm()
-        return True if is_nearer_merged else None
+        miss, rounding = (found - after).norm(), (after.bfloat16() - after).norm()
+        is_after = miss <= MOST_ROUNDINGS * rounding and miss < (found.float() - before).norm()
+        return True if is_after else None
     return None
 
 
