@@ -1,5 +1,6 @@
 """Each `python -m minipaged.bench.NAME` of the docs, at a tiny size. No speed is asserted."""
 
+import functools
 import json
 import re
 import runpy
@@ -24,12 +25,13 @@ from minipaged.bench import (
     replicas,
     shapes,
     speculation_cost,
+    startup,
     tool_use,
 )
 from minipaged.bench.workloads import WORKLOADS, Workload, fixed
 from minipaged.text.tool_formats import FORMATS
 from support.benchmarks import measure_in_this_process, shorten_the_ceilings
-from support.harness import ROOT, greedy
+from support.harness import ROOT, greedy, python_environment
 from support.replies import Script
 from support.servers import gated_server
 
@@ -43,6 +45,7 @@ ARGUMENTS = {
     "replicas": ["model", "--repeats", "--requests"],
     "shapes": ["name", "folder"],
     "speculation_cost": ["--model", "--repeats", "--quantization"],
+    "startup": ["--model", "--repeats"],
     "tool_use": ["model"],
 }
 NUMBER = r"(\d[\d,]*(?:\.\d+)?)"
@@ -87,6 +90,24 @@ def test_each_module_is_a_command_that_keeps_its_arguments(name, monkeypatch):
     assert main.__code__ == sys.modules[f"minipaged.bench.{name}"].main.__code__
     parameters = typer.main.get_command(as_app(main)).params
     assert [parameter.opts[0] for parameter in parameters] == ARGUMENTS[name]
+
+
+@pytest.mark.parametrize("name", startup.PROGRAMS)
+def test_each_program_of_startup_runs(name, tiny_folder):
+    exec(startup.PROGRAMS[name], {"model": str(tiny_folder)})
+
+
+@pytest.mark.slow
+def test_startup_times_fresh_processes(tiny_folder, monkeypatch):
+    programs = {"busy": "while time.process_time() < 0.2: pass", "idle": "time.sleep(0.3)"}
+    monkeypatch.setattr(startup, "PROGRAMS", programs)
+    monkeypatch.setattr(startup, "time_server", functools.cache(startup.time_server))
+    monkeypatch.setenv("PYTHONPATH", python_environment()["PYTHONPATH"])
+    text = run(startup, "--model", tiny_folder, "--repeats", 1)
+    assert min(figures(text, "minipaged serve # #")) > 0
+    assert figures(text, "busy # #")[0] >= 0.2 and figures(text, "idle # #")[1] >= 0.29
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        startup.time_program("1 / 0", "")
 
 
 def test_shapes_makes_a_model_that_chatting_runs(tmp_path, monkeypatch):
