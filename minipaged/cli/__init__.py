@@ -1,5 +1,7 @@
 """The `minipaged` command. Commands import torch only when they run, so `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -32,6 +34,7 @@ for command in (
 
 def main() -> None:
     prepare_console()
+    atexit.register(_skip_last_collection)
     try:
         app(prog_name="minipaged")
     except (ValueError, OSError, MemoryError) as error:
@@ -39,3 +42,9 @@ def main() -> None:
             raise
         print(f"error: {str(error) or type(error).__name__}", file=sys.stderr)
         sys.exit(2)
+
+
+def _skip_last_collection() -> None:
+    """Python would spend over a second taking torch and Transformers apart, only to exit."""
+    if "triton" not in sys.modules:  # its bindings would report what is left as leaks
+        gc.freeze()

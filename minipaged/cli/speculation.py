@@ -1,15 +1,12 @@
 """The three flags that make a `speculative_config`, and the default of `serve` and `chat`."""
 
 import json
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from minipaged import checks
 from minipaged.config import EngineConfig
 
 if TYPE_CHECKING:
-    import torch
-
     from minipaged.loading.pretrained import Pretrained
 
 NGRAM = {"method": "ngram"}
@@ -47,27 +44,25 @@ def read_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 def with_default_speculation(model: "Pretrained", options: dict[str, Any]) -> dict[str, Any]:
     """N-gram lookup, wherever logits do not depend on the batch, so that no token can change."""
-    from minipaged.runner.devices import uses_cpu_kernels
+    from minipaged.runner.devices import choose_device, uses_cpu_kernels
 
     config = EngineConfig(**options)
-    if "speculative_config" in options or config.tensor_parallel_size > 1:
+    if "speculative_config" in options or config.tensor_parallel_size > 1 or not model.definition:
         return options
-    if uses_cpu_kernels(config, _device(config)) and model.definition:
-        return options | {"speculative_config": NGRAM}
-    return options
+    device = choose_device(config)
+    chosen = options | {"device": str(device)}  # so that the engine does not try the GPU again
+    return chosen | {"speculative_config": NGRAM} if uses_cpu_kernels(config, device) else chosen
 
 
 def open_description(model: Any, options: dict[str, Any]) -> "Pretrained":
     """Opening may ask the hub, so a command does it once, and hands the result to the engine."""
+    from minipaged.loading.gc_pause import collector_paused
+
+    with collector_paused():
+        from minipaged.loading.pretrained import Pretrained
+        from minipaged.runner.devices import choose_device
+
     config = EngineConfig(**options)
-    _device(config)  # before Transformers is imported
-    from minipaged.loading.pretrained import Pretrained
-
+    if config.attention_backend == "triton":
+        choose_device(config)  # its interpreter must be switched on before Transformers is imported
     return Pretrained.open(model, config.revision, config.trust_remote_code, config.model_impl)
-
-
-def _device(config: EngineConfig) -> "torch.device":
-    from minipaged.runner.devices import FallbackWarning, choose_device
-
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the engine warns
-        return choose_device(config)

@@ -12,6 +12,7 @@ from minipaged import checks
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.config_check import choose_definition
+from minipaged.loading.gc_pause import collector_paused
 from minipaged.loading.generation_config import (
     read_end_token_ids,
     read_generation_config,
@@ -80,6 +81,7 @@ class Pretrained:
         return cls(config, model.config, generation, model, definition)
 
     @classmethod
+    @collector_paused()  # the first call imports Transformers
     def _from_files(cls, source: Source, model_impl: str) -> "Pretrained":
         whole_config = _read_config(source)
         config = text_config(whole_config)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from minipaged import checks
 from minipaged.models.base import ModelShape, read_activation
 from minipaged.models.rope import rope_frequencies
@@ -33,7 +36,7 @@ class Llama:
     def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         # `x` is what the last block wants to add to the residual stream. The next norm adds it.
         residual = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
-        x = 0 * residual  # zeros, in whichever kind of array the back end uses
+        x = torch.zeros_like(residual) if torch.is_tensor(residual) else np.zeros_like(residual)
         rotation = self.backend.rotation(batch.positions, self.frequencies, self.rope_scale)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.forward(residual, x, rotation, cache, batch)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +43,7 @@ class Weights:
         """One layer from the named matrices, stacked. `outputs` gives the height of each."""
         matrices = [self._matrix(name, size, inputs) for name, size in outputs.items()]
         biases = [self._bias(name, size) for name, size in outputs.items() if bias]
-        weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        weight = _stack(matrices) if len(matrices) > 1 else matrices[0]
         return self.backend.linear(weight, torch.cat(biases) if bias else None)
 
     def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
@@ -75,6 +76,15 @@ class Weights:
             raise ValueError(f"Tensor {name!r} is {tuple(tensor.shape)}; the config says {shape}.")
         refuse_if_quantised(name, tensor)  # biases too
         return tensor
+
+
+def _stack(matrices: list[Tensor]) -> Tensor:
+    """As `torch.cat`, which on a CPU wakes threads that then spin for as long as loading lasts."""
+    dtype = matrices[0].dtype
+    if not all(each.is_cpu and each.dtype == dtype for each in matrices):
+        return torch.cat(matrices)
+    as_bytes = [each.contiguous().view(torch.uint8).numpy() for each in matrices]
+    return torch.from_numpy(np.concatenate(as_bytes)).view(dtype)
 
 
 def refuse_if_quantised(name: str, tensor: Tensor) -> None:

@@ -11,6 +11,7 @@ from minipaged_kernels import Draw
 
 MEASURED_ROWS = {"cpu": 16, "cuda": 512}  # enough for a pass to be compute-bound
 FEWEST_TRIES, MOST_TRIES, SECONDS_FOR_TRIES = 3, 12, 1.0  # the fastest try counts
+AGREEMENT = 1.05  # a try this near the fastest shows that neither was disturbed
 LEAST_CHANCE = 0.12  # even a memory-bound pass spends something on a row's attention and sampling
 
 
@@ -41,6 +42,8 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
     tries: list[tuple[float, float, float]] = []
     while len(tries) < (MOST_TRIES if sum(map(sum, tries)) < SECONDS_FOR_TRIES else FEWEST_TRIES):
         tries.append((seconds(1), seconds(2), seconds(rows)))
+        if len(tries) >= FEWEST_TRIES and all(map(_is_settled, zip(*tries, strict=True))):
+            break
     one, two, many = map(min, zip(*tries, strict=True))
     # Solve `PassTime`'s formula for its two unknowns, from the times of 2 rows and of many.
     # The clamps only guard against a disturbed clock: a row costs something, and less than a pass.
@@ -48,6 +51,11 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
     row_seconds = math.cbrt((many**3 - two**3) / (rows**3 - 2**3))
     row_seconds = min(max(row_seconds, two / rows / 4), two / 2.5)
     return PassTime(math.cbrt(two**3 - (2 * row_seconds) ** 3), row_seconds, one)
+
+
+def _is_settled(seconds: tuple[float, ...]) -> bool:
+    fastest, second = sorted(seconds)[:2]
+    return second <= AGREEMENT * fastest
 
 
 @dataclass

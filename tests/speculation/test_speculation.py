@@ -310,6 +310,21 @@ def test_pass_times_are_recovered_from_a_clock(model, monkeypatch):
     assert measure_pass_time(runner, 512) == pytest.approx(truth)
 
 
+@pytest.mark.parametrize(("slowdowns", "tries"), [([], 3), ([3, 2, 1.5], 5)])
+def test_passes_are_timed_until_two_tries_agree(model, monkeypatch, slowdowns, tries):
+    runner, truth, passes = harsh_llm(model).engine.runner, PassTime(1e-3, 2e-4, 8e-4), []
+    run = runner.run
+
+    def timed_run(chunks):
+        passes.append(truth(len(chunks)) * [*slowdowns, *[1] * 12][len(passes) // 3])
+        return run(chunks)
+
+    monkeypatch.setattr(runner, "run", timed_run)
+    monkeypatch.setattr("minipaged.speculation.costs.time.perf_counter", lambda: sum(passes))
+    assert measure_pass_time(runner, 512) == pytest.approx(truth)
+    assert len(passes) == 3 * tries
+
+
 def lookup(token_ids, most, shortest=1, longest=3):
     answer = type("Answer", (), {"sequence": Sequence(token_ids), "request": None})
     proposer, draft = NgramProposer(shortest, longest), Draft(answer, most)
