@@ -17,11 +17,15 @@ LESSON_KERNELS = {"gather_kernel", "attention_kernel"}
 SHARED_KB = {75: 64, 80: 99, 90: 99}  # 99 is the least of any card since Ampere
 
 
-@pytest.fixture(scope="module")
-def report():
-    run = run_python("-m", "support.compile_for_gpus", TRITON_INTERPRET="0")
+def compile_for_gpus(*arguments):
+    run = run_python("-m", "support.compile_for_gpus", *arguments, TRITON_INTERPRET="0")
     assert run.returncode == 0, run.stderr[-3000:]
     return json.loads(run.stdout)
+
+
+@pytest.fixture(scope="module")
+def report():
+    return compile_for_gpus()
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
@@ -29,6 +33,20 @@ def test_every_kernel_compiles(report, capability):
     builds = [build for build in report["builds"] if build["capability"] == capability]
     assert {build["kernel"] for build in builds} == KERNELS | LESSON_KERNELS
     assert max(build["shared_memory"] for build in builds) <= SHARED_KB[capability] * 1024
+
+
+def test_usual_shapes_get_their_first_tile(report):
+    assert report["refusals"] == []
+
+
+def test_large_heads_and_groups_get_a_tile_that_fits():
+    """The build fails if a kernel is refused and has no smaller tile."""
+    report = compile_for_gpus("bulky")
+    assert report["refusals"]
+    for capability in SHARED_KB:
+        builds = [build for build in report["builds"] if build["capability"] == capability]
+        assert {build["kernel"] for build in builds} == KERNELS
+        assert {b["head_size"] for b in builds if b["kernel"] == "attend"} == {128, 256, 512}
 
 
 def test_16_bit_attention_uses_tensor_cores_and_spills_nothing(report):

@@ -2,10 +2,12 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
 
+from minipaged_kernels import Activation
 from minipaged_kernels.gpu.self_check import check_kernels
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.reference import ReferenceBackend
@@ -74,6 +76,52 @@ def test_long_decodes_are_split_and_merged(dtype, window, monkeypatch):
     assert grids == [(3 * 3,)]
 
 
+def limit_tiles(monkeypatch, most_rows):
+    """As if only tiles of 16 keys and `most_rows` fitted. Returns a list of the refused ones."""
+    import triton
+
+    from minipaged_kernels.gpu import attention
+
+    attend, refused = attention.attend, []
+
+    def launch(grid, *arguments, **options):
+        if options["KEYS"] > 16 or options["ROWS"] > most_rows:
+            refused.append(tuple(options[key] for key in ("DECODE", "ROWS", "KEYS", "num_stages")))
+            raise triton.OutOfResources(2, 1, "shared memory")
+        attend[grid](*arguments, **options)
+
+    class SmallGpu:
+        def __getitem__(self, grid):
+            return partial(launch, grid)
+
+    monkeypatch.setattr(attention, "attend", SmallGpu())
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "most_rows"),
+    [(4, 2, 256, 16), (16, 1, 512, 8), (12, 2, 24, 4), (5, 1, 24, 4), (2, 1, 16, 1)],
+)
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(
+    monkeypatch, heads, kv_heads, head_size, most_rows
+):
+    refused, backend = limit_tiles(monkeypatch, most_rows), triton_backend()
+    for spans in [(0, 3), (17, 22)], [(20, 21), (0, 1)], [(4, 6)]:
+        checks.check_attention(backend, heads, kv_heads, head_size, 5, 19, spans)
+    assert refused and len(refused) == len(set(refused))  # none is tried twice
+
+
+def test_a_long_decode_is_split_in_a_small_tile_too(monkeypatch):
+    limit_tiles(monkeypatch, most_rows=2)
+    check_kernels(triton_backend(), heads=4, kv_heads=1, head_size=16, block_size=16)
+
+
+def test_a_head_that_fits_no_tile_is_refused(monkeypatch):
+    limit_tiles(monkeypatch, most_rows=0)
+    with pytest.raises(ValueError, match="too little shared memory for a head size of 16"):
+        checks.check_attention(triton_backend(), 2, 1, 16, 16, None, [(0, 2)])
+
+
 def test_every_tile_finds_its_sequence():
     rng = random.Random(0)
     lengths = [1, 7, 8, 9, 16, 1, 1, 17, 2, 8, 1]  # a tile holds 8 tokens here
@@ -114,3 +162,13 @@ def test_the_self_check_notices_a_wrong_kernel(operation, error):
     setattr(backend, operation, lambda *args, **options: right(*args, **options) * error)
     with pytest.raises(ArithmeticError, match="relative error"):
         check_kernels(backend, 2, 1, 16, 16)
+
+
+def test_the_self_check_covers_windows_and_every_activation():
+    without_windows, always_silu = (ReferenceBackend(torch.device("cpu"), DTYPES[0]) for _ in "ab")
+    attention, activate = without_windows.attention, always_silu.activate
+    without_windows.attention = lambda *arguments: attention(*arguments[:4])
+    always_silu.activate = lambda x, _, gated: activate(x, Activation.SILU, gated)
+    for backend in (without_windows, always_silu):
+        with pytest.raises(ArithmeticError, match="relative error"):
+            check_kernels(backend, 2, 1, 16, 16)

@@ -1,7 +1,7 @@
 """Paged attention in Triton: one kernel for prompts, chunks and decodes.
 
 The cache is [block, slot, kv_head, head_size], as in the reference. A program takes a tile of
-queries (a few neighbouring tokens of one sequence, with all the query heads of one KV head) and
+queries (a few neighbouring tokens of one sequence, with the query heads of one KV head) and
 walks along the sequence's keys, KEYS at a time, looking each up in the block table.
 
 It never holds all the scores. The online softmax keeps, for each row, the best score so far, and
@@ -9,6 +9,8 @@ the sum and output relative to that; when a better score turns up, both are scal
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,7 +21,17 @@ from minipaged_kernels.gpu.interpreter import dot_dtype, steps
 from minipaged_kernels.interface import Batch, KVCache
 
 MOST_SPLITS = 32
+SHORTEST_DOT = 16  # the fewest terms that `tl.dot` will sum
 SHORTEST_SPLIT = 256  # keys; a multiple of every KEYS
+
+
+class Tile(NamedTuple):
+    rows: int  # of queries
+    keys: int
+    stages: int  # how far loading runs ahead of arithmetic; 1 for not at all
+
+
+Build = tuple[int, int, int, bool, Tile]  # heads, KV heads, head size, decodes only, and the tile
 
 
 def paged_attention(
@@ -30,26 +42,70 @@ def paged_attention(
     window: int | None,
     programs: int,
     tensor_cores: bool,
+    too_large: set[Build],
 ) -> Tensor:
-    """`programs` is how many it takes to keep the whole GPU busy."""
+    """`programs` is how many it takes to keep the whole GPU busy.
+
+    Only the compiler knows how much shared memory a tile takes, and Triton refuses to launch one
+    that the GPU cannot hold. So tiles are tried in turn, and `too_large` remembers the refusals.
+    """
+    tokens, heads, head_size = queries.shape
+    kv_heads, decode = cache.keys.shape[2], tokens == len(batch.block_tables)
+    is_float32 = queries.dtype == torch.float32 or not tensor_cores
+    for tile in list_tiles(heads // kv_heads, head_size, decode, is_float32):
+        build = heads, kv_heads, head_size, decode, tile
+        if build not in too_large:
+            try:
+                return _launch(queries, cache, batch, scale, window, programs, tensor_cores, tile)
+            except triton.OutOfResources:
+                too_large.add(build)
+    raise ValueError(f"This GPU has too little shared memory for a head size of {head_size}.")
+
+
+def list_tiles(group: int, head_size: int, decode: bool, is_float32: bool) -> Iterator[Tile]:
+    """The largest tile that suits the registers, and then ever smaller ones."""
+    is_bulky = is_float32 or head_size > 128
+    rows = max(16 if decode or is_bulky else 64, triton.next_power_of_2(group))
+    keys = 32 if is_bulky or rows * _padded(head_size) > 64 * 64 else 64
+    while keys >= SHORTEST_DOT:
+        yield Tile(rows, keys, stages=3)
+        keys //= 2
+    while rows >= 1:
+        yield Tile(rows, SHORTEST_DOT, stages=1)
+        rows //= 2
+
+
+def _padded(head_size: int) -> int:
+    return max(SHORTEST_DOT, triton.next_power_of_2(head_size))
+
+
+def _launch(
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    programs: int,
+    tensor_cores: bool,
+    tile: Tile,
+) -> Tensor:
     tokens, heads, head_size = queries.shape
     _, block_size, kv_heads, _ = cache.keys.shape
     sequences, table_width = batch.block_tables.shape
-    group = heads // kv_heads
-    padded_head = max(16, triton.next_power_of_2(head_size))  # tl.dot wants 16 or more each way
-
-    # Tiles are as large as registers and shared memory allow.
-    decode = tokens == sequences
+    padded_head, decode = _padded(head_size), tokens == sequences
     product_dtype = queries.dtype if tensor_cores else torch.float32
-    is_bulky = product_dtype == torch.float32 or padded_head > 128
-    rows = max(16 if decode or is_bulky else 64, triton.next_power_of_2(group))
-    keys = 32 if is_bulky or rows * padded_head > 64 * 64 else 64
-    tile_tokens = 1 if decode else rows // group
+
+    # If a KV head has more query heads than the tile has rows, they form several equal groups.
+    group = min(heads // kv_heads, tile.rows)
+    while heads // kv_heads % group:
+        group -= 1
+    groups = heads // group
+    tile_tokens = 1 if decode else tile.rows // group
     tiles = sequences if decode else tokens // tile_tokens + sequences
     # A few decodes leave most of the GPU idle, so several programs share each long context.
     # The count depends on shapes alone, never on lengths: a CUDA graph replays it unchanged.
     longest = min(table_width * block_size, window or math.inf)
-    splits = min(programs // (tiles * kv_heads), int(longest) // SHORTEST_SPLIT, MOST_SPLITS)
+    splits = min(programs // (tiles * groups), int(longest) // SHORTEST_SPLIT, MOST_SPLITS)
     splits = max(splits, 1) if decode else 1
     # Left to itself, the assembler aims for 64 registers on a T4, and spills.
     launch_options = {"num_warps": 4} if tensor_cores else {"num_warps": 8, "maxnreg": 128}
@@ -58,14 +114,14 @@ def paged_attention(
     if splits > 1:
         parts = queries.new_empty((tokens, heads, splits, head_size), dtype=torch.float32)
         log_sums = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
-    attend[(tiles * kv_heads, splits)](
+    attend[(tiles * groups, splits)](
         queries, cache.keys, cache.values, parts, log_sums,
         batch.block_tables, batch.query_starts, batch.context_lens,
         sequences, batch.block_tables.stride(0), scale * math.log2(math.e), window or 2**30,
-        KV_HEADS=kv_heads, GROUP=group, HEAD_SIZE=head_size, BLOCK_SIZE=block_size,
-        ROWS=rows, TILE_TOKENS=tile_tokens, KEYS=keys, DIMS=padded_head,
+        KV_HEADS=kv_heads, GROUPS=groups, GROUP=group, HEAD_SIZE=head_size, BLOCK_SIZE=block_size,
+        ROWS=tile.rows, TILE_TOKENS=tile_tokens, KEYS=tile.keys, DIMS=padded_head,
         DECODE=decode, MIN_SPAN=SHORTEST_SPLIT if splits > 1 else 0, DOT=dot_dtype(product_dtype),
-        num_stages=3, **launch_options,
+        num_stages=tile.stages, **launch_options,
     )  # fmt: skip
     if splits > 1:
         merge[(tokens * heads,)](
@@ -90,7 +146,8 @@ def attend(
     scale: float,  # times log2(e), as the hardware's exponential is base 2
     window: int,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # query heads for each KV head
+    GROUPS: tl.constexpr,  # of query heads; usually one for each KV head
+    GROUP: tl.constexpr,  # query heads in each
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,  # of the tile: TILE_TOKENS * GROUP, padded
@@ -102,7 +159,8 @@ def attend(
     DOT: tl.constexpr,
 ) -> None:
     # 1. Which queries are ours?
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    tile, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
+    kv_head = group // (GROUPS // KV_HEADS)
     split, splits = tl.program_id(1), tl.num_programs(1)
     if DECODE:
         sequence, first = tile, tile
@@ -116,7 +174,7 @@ def attend(
 
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)
     token, position = first + row // GROUP, first_position + row // GROUP
-    head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+    head = (token.to(tl.int64) * GROUPS + group) * GROUP + row % GROUP
     is_row = (row < TILE_TOKENS * GROUP) & (token < end)
     is_query = is_row[:, None] & (dim < HEAD_SIZE)[None, :]
     q = tl.load(queries + head[:, None] * HEAD_SIZE + dim[None, :], is_query, 0.0).to(DOT)
@@ -142,7 +200,6 @@ def attend(
         # Mask the loads, not just the scores: an unused slot may hold NaN, and 0 * NaN is NaN.
         is_stored = (key < stop)[:, None] & (dim < HEAD_SIZE)[None, :]
         k = tl.load(keys + where, is_stored, 0.0).to(DOT)  # [KEYS, DIMS]
-        v = tl.load(values + where, is_stored, 0.0).to(DOT)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # "ieee": never TF32
         distance = position[:, None] - key[None, :]
@@ -152,6 +209,7 @@ def attend(
         shrink = tl.exp2(best - new_best)
         weights = tl.exp2(scores - new_best[:, None])
         total = total * shrink + tl.sum(weights, 1)
+        v = tl.load(values + where, is_stored, 0.0).to(DOT)  # late, to reuse k's shared memory
         mixed = tl.dot(weights.to(DOT), v, mixed * shrink[:, None], input_precision="ieee")
         best = new_best
 

@@ -8,7 +8,7 @@ from triton import cdiv
 from triton import next_power_of_2 as padded
 
 from minipaged_kernels.gpu import AMPERE, is_older_than, rowwise
-from minipaged_kernels.gpu.attention import paged_attention
+from minipaged_kernels.gpu.attention import Build, paged_attention
 from minipaged_kernels.gpu.graphs import cuda_graphs
 from minipaged_kernels.interface import Activation, Batch, Graphs, KVCache
 from minipaged_kernels.reference import ReferenceBackend
@@ -32,6 +32,7 @@ class TritonBackend(ReferenceBackend):
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self.programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         self.tensor_cores = not is_older_than(AMPERE, device)
+        self.too_large: set[Build] = set()  # for this GPU's shared memory
 
     def graphs(self, longest_chunk: int) -> Graphs | None:
         return cuda_graphs() if self.device.type == "cuda" else None
@@ -89,5 +90,5 @@ class TritonBackend(ReferenceBackend):
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         return paged_attention(
-            queries, cache, batch, scale, window, self.programs, self.tensor_cores
+            queries, cache, batch, scale, window, self.programs, self.tensor_cores, self.too_large
         )

@@ -38,7 +38,8 @@ def _exercise(
     rows = random(2, width), random(2, width), random(width)
     results["RMS norm"] = ops.add_rms_norm(*rows, 1e-5)
     results["layer norm"] = ops.add_layer_norm(*rows, random(width), 1e-5)
-    results["activation"] = ops.activate(random(2, 2 * width), Activation.SILU, gated=True)
+    for activation in Activation:
+        results[activation.name] = ops.activate(random(2, 2 * width), activation, gated=True)
     results["QK norm"] = random(2, width)
     ops.norm_heads(results["QK norm"], random(heads, head_size), 1e-5)
 
@@ -60,6 +61,7 @@ def _exercise(
         qkv = random(end - start, (heads + 2 * kv_heads) * head_size)
         queries = ops.write_cache(qkv, cache, batch, rotation)
         results[f"attention ({name})"] = ops.attention(queries, cache, batch, head_size**-0.5)
+        results[f"attention ({name}, in a window)"] = ops.attention(queries, cache, batch, 0.1, 3)
     return results
 
 
