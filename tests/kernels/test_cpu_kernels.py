@@ -1,6 +1,5 @@
 """The reference and the Numba kernels against float64. test_cpu_builds.py reruns this file."""
 
-import itertools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -56,25 +55,22 @@ def test_attention_for_many_decodes_and_short_chunks(ops, heads, kv_heads, windo
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_attention_s_tasks_cover_everything_once_and_keep_every_thread_busy(threads):
+def test_attention_s_tasks_cover_everything_once_and_are_enough_for_every_thread(threads):
     rng = random.Random(threads)
     widest = 0
     for _ in range(100):
         kv_heads, most_tokens = rng.randint(1, 12), rng.choice([1, 8, 24])
         new = [rng.choice([1, 1, 1, 2, 30]) for _ in range(rng.randint(1, 12))]
         starts, lengths = np.cumsum([0, *new]), np.array([n + rng.randrange(99) for n in new])
-        shares = [
-            list_tasks.py_func(thread, threads, starts, lengths, kv_heads, most_tokens, 2**40)
-            for thread in range(threads)
-        ]
+        tasks = list_tasks.py_func(threads, starts, lengths, kv_heads, most_tokens)
         covered = []
-        for task in itertools.chain(*shares):
+        for task in tasks:
             assert task.tokens * task.kv_heads <= most_tokens
             widest = max(widest, task.kv_heads)
             for token, head in np.ndindex(task.tokens, task.kv_heads):
                 covered.append((task.first + token, task.kv_head + head))
         assert sorted(covered) == list(np.ndindex(sum(new), kv_heads))
-        assert all(shares) or kv_heads < threads
+        assert len(tasks) >= threads or kv_heads < threads
     assert widest > 1
 
 

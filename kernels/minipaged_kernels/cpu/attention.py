@@ -19,6 +19,7 @@ from numba import prange
 from minipaged_kernels.cpu.buffers import CACHE_LINE, scratch
 from minipaged_kernels.cpu.jit import helper, inline, kernel
 from minipaged_kernels.cpu.lanes import exp, largest, load_some, store_some
+from minipaged_kernels.cpu.stealing import likely_next, nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tasks import Task, list_tasks
 from minipaged_kernels.cpu.tile import (
@@ -76,25 +77,27 @@ def paged_attention(
     threads: int,
     out: np.ndarray,  # as queries
 ) -> None:
+    taken = nothing_taken(threads)
     for thread in prange(threads):
         _run_tasks(
-            np.int64(thread), threads, keys, values, queries,
+            np.int64(thread), threads, taken, keys, values, queries,
             block_tables, query_starts, context_lens, scale, window, out,
         )  # fmt: skip
 
 
 @helper
 def _run_tasks(
-    thread: int, threads: int, keys: np.ndarray, values: np.ndarray, queries: np.ndarray,
-    block_tables: np.ndarray, query_starts: np.ndarray, context_lens: np.ndarray,
-    scale: float, window: int, out: np.ndarray,
+    thread: int, threads: int, taken: np.ndarray, keys: np.ndarray, values: np.ndarray,
+    queries: np.ndarray, block_tables: np.ndarray, query_starts: np.ndarray,
+    context_lens: np.ndarray, scale: float, window: int, out: np.ndarray,
 ) -> None:  # fmt: skip
     _, kv_heads, head_size, block_size = keys.shape
     heads = queries.shape[1]
     group = heads // kv_heads
     most_tokens = max(1, ROWS_PER_TASK // group)
-    tasks = list_tasks(thread, threads, query_starts, context_lens, kv_heads, most_tokens, window)
-    most_keys = min(context_lens.max(), window + most_tokens + block_size)
+    tasks = list_tasks(threads, query_starts, context_lens, kv_heads, most_tokens)
+    longest = max(context_lens)  # with `.max()`, each start would import all of Numba's array math
+    most_keys = min(longest, window + most_tokens + block_size)
     q, mixed = scratch(most_tokens * group, head_size), scratch(most_tokens * group, head_size)
     scores = scratch(most_tokens * group, most_keys + 2 * WIDTH)
     totals = np.empty(most_tokens * group, np.float32)
@@ -114,28 +117,36 @@ def _run_tasks(
         outside = (task.first + token) * heads + (task.kv_head + head) * group
         return (head * task.tokens + token) * group, outside
 
-    for index, task in enumerate(tasks):
-        (k, position), (v, _) = find_pages(keys, task), find_pages(values, task)
-        next_k, _ = find_pages(keys, tasks[min(index + 1, len(tasks) - 1)])
-        rows, length = task.tokens * group, position + task.tokens  # for each KV head
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        start, end = share(len(tasks), owner, threads)
+        while True:
+            index = take(taken, thread, owner, end - start)
+            if index < 0:
+                break
+            task = tasks[start + index]
+            (k, position), (v, _) = find_pages(keys, task), find_pages(values, task)
+            following = tasks[start + likely_next(index, thread, owner, end - start)]
+            next_k, _ = find_pages(keys, following)
+            rows, length = task.tokens * group, position + task.tokens  # for each KV head
 
-        for head, token in np.ndindex(task.kv_heads, task.tokens):
-            row, outside = place(task, head, token)
-            for i in range(group):
-                query = address(queries) + (outside + i) * head_size
-                _copy_scaled(_row(q, row + i), query, head_size, np.float32(scale))
-        _score(matrix(scores), matrix(q), rows, k, v, length)
-        for head, token in np.ndindex(task.kv_heads, task.tokens):
-            row, _ = place(task, head, token)
-            stop = position + token + 1  # causal: up to the token itself
-            for i in range(row, row + group):
-                totals[i] = _weigh(_row(scores, i), max(0, stop - window), stop, length)
-        _mix(matrix(mixed), matrix(scores), rows, v, next_k, length)
-        for head, token in np.ndindex(task.kv_heads, task.tokens):
-            row, outside = place(task, head, token)
-            for i in range(group):
-                result, total = address(out) + (outside + i) * head_size, totals[row + i]
-                _copy_scaled(result, _row(mixed, row + i), head_size, np.float32(1) / total)
+            for head, token in np.ndindex(task.kv_heads, task.tokens):
+                row, outside = place(task, head, token)
+                for i in range(group):
+                    query = address(queries) + (outside + i) * head_size
+                    _copy_scaled(_row(q, row + i), query, head_size, np.float32(scale))
+            _score(matrix(scores), matrix(q), rows, k, v, length)
+            for head, token in np.ndindex(task.kv_heads, task.tokens):
+                row, _ = place(task, head, token)
+                stop = position + token + 1  # causal: up to the token itself
+                for i in range(row, row + group):
+                    totals[i] = _weigh(_row(scores, i), max(0, stop - window), stop, length)
+            _mix(matrix(mixed), matrix(scores), rows, v, next_k, length)
+            for head, token in np.ndindex(task.kv_heads, task.tokens):
+                row, outside = place(task, head, token)
+                for i in range(group):
+                    result, total = address(out) + (outside + i) * head_size, totals[row + i]
+                    _copy_scaled(result, _row(mixed, row + i), head_size, np.float32(1) / total)
 
 
 @helper

@@ -14,6 +14,7 @@ from numba.extending import overload
 from minipaged_kernels.cpu import tile
 from minipaged_kernels.cpu.buffers import CACHE_LINE
 from minipaged_kernels.cpu.jit import INLINE, inline, kernel
+from minipaged_kernels.cpu.stealing import likely_next, nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tile import TILE_ROWS, Upcoming, build_multiply, build_tile
 from minipaged_kernels.cpu.vector import Pointer, address, as_bytes
@@ -28,45 +29,76 @@ LOOK_AHEAD = 4096  # bytes, over all of a thread's streams
 def matmul(
     panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
-    """out = x @ weight.T + bias. Each thread streams through its own run of panels."""
+    """out = x @ weight.T + bias."""
+    taken = nothing_taken(threads)
+    for thread in prange(threads):
+        _matmul_tasks(np.int64(thread), threads, taken, panels, bias, x, out)
+
+
+@inline
+def _matmul_tasks(
+    thread: int, threads: int, taken: np.ndarray,
+    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """A task is one panel and one pass of rows. In each pass, a thread streams through its own."""
     count, depth, step = panels.shape
     panel_bytes, step_bytes, _ = panels.strides
     rows, outputs = out.shape
     tile_rows = INT8_TILE_ROWS if panels.itemsize == 1 else TILE_ROWS
-    for index in prange(threads):
-        thread = np.int64(index)
-        start, stop = count * thread // threads, count * (thread + 1) // threads
-        for first in range(0, rows, ROWS_PER_PASS):
+    passes = (rows + ROWS_PER_PASS - 1) // ROWS_PER_PASS
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        start, stop = share(count, owner, threads)
+        owned = stop - start
+        while True:
+            task = take(taken, thread, owner, passes * owned)
+            if task < 0:
+                break
+            first, number = task // owned * ROWS_PER_PASS, start + task % owned
             height = min(ROWS_PER_PASS, rows - first)
-            for number in range(start, stop):
-                panel = address(panels) + number * depth * step
-                upcoming = _just_ahead(panel, step_bytes, LOOK_AHEAD)
-                if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
-                    following = number + 1 if number + 1 < stop else start
-                    p = as_bytes(address(panels)) + following * panel_bytes
-                    upcoming = p, p + panel_bytes // 2, step_bytes // 2
-                _multiply(
-                    (address(out) + first * outputs + number * WIDTH, outputs),
-                    (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
-                    (address(x) + first * x.shape[1], x.shape[1]),
-                    (panel, step),
-                    height,
-                    depth,
-                    upcoming,
-                )
+            panel = address(panels) + number * depth * step
+            upcoming = _just_ahead(panel, step_bytes, LOOK_AHEAD)
+            if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
+                following = start + likely_next(task, thread, owner, owned)
+                p = as_bytes(address(panels)) + following * panel_bytes
+                upcoming = p, p + panel_bytes // 2, step_bytes // 2
+            _multiply(
+                (address(out) + first * outputs + number * WIDTH, outputs),
+                (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
+                (address(x) + first * x.shape[1], x.shape[1]),
+                (panel, step),
+                height,
+                depth,
+                upcoming,
+            )
 
 
 @kernel()
 def matvec(
     panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
-    """`matmul` for one row. Each thread cuts its panels into runs, and reads them side by side."""
+    """`matmul` for one row."""
+    taken = nothing_taken(threads)
+    for thread in prange(threads):
+        _matvec_tasks(np.int64(thread), threads, taken, panels, bias, x, out)
+
+
+@inline
+def _matvec_tasks(
+    thread: int, threads: int, taken: np.ndarray,
+    panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    """A thread's panels are cut into runs. A task reads one panel of each run, side by side."""
     count, depth, step = panels.shape
-    for index in prange(threads):
-        thread = np.int64(index)
-        start, stop = count * thread // threads, count * (thread + 1) // threads
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        start, stop = share(count, owner, threads)
         run = (stop - start + STREAMS - 1) // STREAMS
-        for number in range(start, start + run):
+        while True:
+            task = take(taken, thread, owner, run)
+            if task < 0:
+                break
+            number = start + task
             panel = address(panels) + number * depth * step
             _side_by_side(
                 (address(out) + number * WIDTH, run * WIDTH),

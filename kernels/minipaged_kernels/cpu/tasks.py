@@ -1,4 +1,4 @@
-"""Cutting a step's attention into tasks, and sharing them among the threads.
+"""Cutting a step's attention into tasks.
 
 A prompt's task is a few neighbouring tokens and one KV head. A decode has only one token, so its
 task takes several KV heads. They lie side by side in each block, and memory delivers one long run
@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from minipaged_kernels.cpu.jit import helper
-
-READING_COST = 3  # reading a token's K/V takes about as long as this many tokens attending to it
 
 
 class Task(NamedTuple):
@@ -25,14 +23,11 @@ class Task(NamedTuple):
 
 @helper
 def list_tasks(
-    thread: int, threads: int, query_starts: np.ndarray, context_lens: np.ndarray,
-    kv_heads: int, most_tokens: int, window: int,
+    threads: int, query_starts: np.ndarray, context_lens: np.ndarray, kv_heads: int,
+    most_tokens: int,
 ) -> list[Task]:  # fmt: skip
-    """One thread's tasks. In each, tokens times KV heads is at most `most_tokens`.
-
-    Every thread goes through them all, giving each to whichever has the least work so far.
-    """
-    count, work, mine = len(context_lens), np.zeros(threads, np.int64), []
+    """In each task, tokens times KV heads is at most `most_tokens`."""
+    count, tasks = len(context_lens), []
     # Few sequences are split by head, so that no thread is left idle.
     most_heads = kv_heads if count >= 2 * threads else max(1, kv_heads // threads)
     for s in range(count):
@@ -41,8 +36,5 @@ def list_tasks(
         for kv_head in range(0, kv_heads, at_once):
             for first in range(start, end, most_tokens):
                 heads, tokens = min(at_once, kv_heads - kv_head), min(most_tokens, end - first)
-                position, owner = context_lens[s] - end + first, work.argmin()
-                work[owner] += heads * (tokens + READING_COST) * min(position + tokens, window)
-                if owner == thread:
-                    mine.append(Task(s, kv_head, heads, first, tokens, position))
-    return mine
+                tasks.append(Task(s, kv_head, heads, first, tokens, context_lens[s] - end + first))
+    return tasks

@@ -28,6 +28,11 @@ For int8:
     from_integers(v)            lanes that hold integer sums, as floats
     store_low_bytes(p, v)       the lowest byte of each lane
 
+For an int64 that threads share:
+
+    atomic_load(p)              its value
+    atomic_add(p, n)            add n in one indivisible step, and return the value before
+
 Nothing checks bounds, and a pointer does not keep its array alive.
 """
 
@@ -193,6 +198,17 @@ def fence(_: Any) -> Any:
         b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     return types.void(), emit(build)
+
+
+@intrinsic
+def atomic_load(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), emit(lambda b, p: b.load_atomic(p, "monotonic", align=8))
+
+
+@intrinsic
+def atomic_add(_: Any, pointer: Any, n: Any) -> Any:
+    signature = types.int64(pointer, types.int64)
+    return signature, emit(lambda b, p, n: b.atomic_rmw("add", p, n, "monotonic"))
 
 
 @intrinsic
