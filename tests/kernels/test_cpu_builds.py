@@ -30,6 +30,7 @@ status = pytest.main([
     "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference",
     "tests/kernels/test_cpu_kernels.py",
     "tests/kernels/test_cpu_formats.py",
+    "tests/kernels/test_cpu_stealing.py",
     "tests/engine/test_same_bits.py",
 ])
 from minipaged_kernels.cpu.target import WIDTH
@@ -97,18 +98,19 @@ def test_vnnis_unsigned_weights_through_an_imitation(tmp_path):
     assert run.returncode == 0, run.stderr
 
 
-def test_a_warm_start_compiles_nothing(tiny_folder):
+def test_a_warm_start_compiles_nothing_and_leaves_numbas_library_unloaded(tiny_folder):
     harsh_llm(tiny_folder)  # warms the cache, if nothing has yet
     script = f"""
+import sys
 from numba.core import event
 with event.install_recorder("numba:compile") as recorder:
     from minipaged import LLM, SamplingParams
     llm = LLM({str(tiny_folder)!r}, device="cpu")
     llm.generate(["a", "a longer prompt"] * 9, SamplingParams(top_k=5, top_p=0.9))
-print(len(recorder.buffer))
+print(len(recorder.buffer), "numba.np.arraymath" in sys.modules)
 """
     run = run_python("-c", script)
-    assert run.stdout.split() == ["0"], run.stderr
+    assert run.stdout.split() == ["0", "False"], run.stderr
     assert "Compiling" not in run.stderr
 
 

@@ -17,8 +17,8 @@ class Bfloat16Linear(PackedLinear):
     """Weights and inputs are rounded to bfloat16. Sums and outputs are float32."""
 
     def pack(self, rows: Tensor) -> np.ndarray:
-        pairs = F.pad(rows.to(torch.bfloat16), (0, self.inputs % 2)).unflatten(2, (-1, 2))
-        return as_format(pairs.transpose(1, 2), formats.BFLOAT16_PAIRS)
+        pairs = F.pad(rows.to(torch.bfloat16), (0, self.inputs % 2))
+        return as_format(pairs, formats.BFLOAT16_PAIRS).swapaxes(1, 2)
 
     def prepare(self, x: np.ndarray) -> np.ndarray:
         words = np.empty((len(x), self.panels.shape[1]), np.float32)

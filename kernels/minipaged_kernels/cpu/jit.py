@@ -16,6 +16,7 @@ import numba
 import torch
 from numba.core import event
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from minipaged_kernels.cpu.target import FEATURES, WIDTH
 from minipaged_kernels.machine import usable_cores
@@ -163,9 +164,12 @@ def _jit(function: FunctionType, parallel: bool) -> Any:
 class _OptionalCache(FunctionCache):
     """A damaged or unwritable cache costs a compilation, and nothing else."""
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's version first imports all that it can compile, which takes longer than loading
+        # every kernel. Compiled code needs only the runtime that allocates its arrays.
+        rtsys.initialize(context)
         try:
-            return super().load_overload(*arguments)
+            return self._load_overload(signature, context)
         except Exception:  # unpickling a damaged file can raise anything
             with suppress(OSError):
                 self.flush()

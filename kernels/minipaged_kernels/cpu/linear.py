@@ -39,7 +39,10 @@ class PackedLinear:
             self.panels[first : first + at_once] = packed
 
     def pack(self, rows: Tensor) -> np.ndarray:
-        """[panels, WIDTH, inputs] -> [panels, steps, a step's weights], in a dtype of `formats`."""
+        """[panels, WIDTH, inputs] -> [panels, steps, a step's weights], in a dtype of `formats`.
+
+        It may be a transposed view, which is then copied only once.
+        """
         raise NotImplementedError
 
     def prepare(self, x: np.ndarray) -> np.ndarray:
@@ -72,12 +75,13 @@ class Float32Linear(PackedLinear):
     """Float32 products. Weights stay in the checkpoint's 16 bits, which widen exactly."""
 
     def pack(self, rows: Tensor) -> np.ndarray:
+        # NumPy transposes these faster than torch, and leaves no threads spinning.
         if rows.dtype == torch.bfloat16:
-            halves = rows.unflatten(1, (2, -1)).permute(0, 3, 2, 1)  # [panels, inputs, lanes, 2]
-            return as_format(halves, formats.BFLOAT16_HALVES)
+            low, high = np.split(as_format(rows, formats.BFLOAT16), 2, axis=1)
+            return (high.astype(formats.BFLOAT16_HALVES) << 16 | low).swapaxes(1, 2)
         if rows.dtype == torch.float16 and CONVERTS_FLOAT16:
-            return as_format(rows.mT, formats.FLOAT16)
-        return as_format(rows.float().mT, np.dtype(np.float32))
+            return as_format(rows, formats.FLOAT16).swapaxes(1, 2)
+        return rows.float().numpy().swapaxes(1, 2)
 
     def unpack(self, ids: np.ndarray, out: np.ndarray) -> None:
         widen_rows(self.panels, ids, out)
@@ -93,9 +97,9 @@ def stagger(x: np.ndarray) -> np.ndarray:
 
 
 def as_format(panels: Tensor, dtype: np.dtype) -> np.ndarray:
-    """The same bytes, with all the axes of a step joined."""
-    steps = panels.contiguous().view(-1).view(torch.uint8).view(*panels.shape[:2], -1)
-    return steps.numpy().view(dtype)
+    """The same bytes, with all axes after the second joined."""
+    joined = panels.contiguous().view(-1).view(torch.uint8).view(*panels.shape[:2], -1)
+    return joined.numpy().view(dtype)
 
 
 @kernel(serial_below=FEW_ROWS)
