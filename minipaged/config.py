@@ -11,6 +11,18 @@ from minipaged.checks import option
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+TOOL_CALL_PARSERS = [
+    "hermes",
+    "qwen3_coder",
+    "llama3_json",
+    "gemma4",
+    "mistral",
+    "mistral_nemo",
+    "phi4_mini",
+    "granite",
+    "smollm2",
+]
+REASONING_PARSERS = ["qwen3", "deepseek_r1", "gemma4", "mistral", "granite"]
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -107,10 +119,12 @@ class EngineConfig:
     tool_call_parser: str | None = option(
         None,
         "How the model writes tool calls, if its chat template does not show it.",
-        choices=["hermes", "llama3_json", "smollm2"],
+        choices=TOOL_CALL_PARSERS,
     )
     reasoning_parser: str | None = option(
-        None, "Always return <think> text apart from the answer.", choices=["qwen3", "deepseek_r1"]
+        None,
+        "How the model marks its reasoning, if its chat template does not show it.",
+        choices=REASONING_PARSERS,
     )
 
     seed: int | None = option(None, "Seeds the requests that bring no seed.")

@@ -9,6 +9,7 @@ import torch
 from minipaged import checks
 from minipaged.checks import summarise
 from minipaged.config import EngineConfig
+from minipaged.loading.gc_pause import collector_paused
 from minipaged.models.base import ModelShape
 from minipaged_kernels import Backend
 from minipaged_kernels.gpu import AMPERE, TURING, has_triton, is_older_than, use_interpreter
@@ -128,9 +129,10 @@ def choose_backend(
 
 
 def _cpu_backend(config: EngineConfig, dtype: torch.dtype, kv_dtype: torch.dtype) -> Backend:
-    from minipaged_kernels.cpu import CpuBackend
-    from minipaged_kernels.cpu.self_check import choose_layer
-    from minipaged_kernels.cpu.target import CONVERTS_FLOAT16
+    with collector_paused():
+        from minipaged_kernels.cpu import CpuBackend
+        from minipaged_kernels.cpu.self_check import choose_layer
+        from minipaged_kernels.cpu.target import CONVERTS_FLOAT16
 
     if kv_dtype == torch.float16 and not CONVERTS_FLOAT16:
         if config.kv_cache_dtype == "float16":

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from minipaged import SamplingParams
+from minipaged.config import REASONING_PARSERS, TOOL_CALL_PARSERS
 from minipaged.text import call_splitter
 from minipaged.text.reasoning import TAGS, Thinking
 from minipaged.text.reply_format import ReplyFormat
@@ -158,6 +159,10 @@ def test_the_format_is_found_without_a_flag(llm, form, strict):
     assert (output.text, output.content, plain(output.tool_calls)) == (text, "", [OSLO])
     output = saying(llm, "No need.", form, tools=tools(strict))
     assert (output.content, output.tool_calls, output.finish_reason) == ("No need.", [], "stop")
+
+
+def test_the_options_offer_every_format():
+    assert set(TOOL_CALL_PARSERS) == FORMATS.keys() and set(REASONING_PARSERS) == TAGS.keys()
 
 
 def test_a_flag_names_the_format():
