@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 WORKBOOK ?= workbook
 ARM_CPU ?= max,sve=off,sme=off,pauth=off
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+CPU_TORCH := $(shell grep -m 1 -o '^torch==[0-9.]*' constraints.txt)+cpu
 
 # Most tests keep one core busy, so two run at once. Their idle threads must sleep, not spin.
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
@@ -87,7 +88,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
 		$(PIP_INSTALL) --no-deps '$(CPU_TORCH)' 2>/dev/null \
-		|| $(PIP_INSTALL) --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu \
+		|| $(PIP_INSTALL) --no-deps torch --index-url $(TORCH_CPU_INDEX) 2>/dev/null \
 		|| echo "Found no CPU build of torch; installing the default one."; \
 	fi
 	$(PIP_INSTALL) --editable .
