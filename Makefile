@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 WORKBOOK ?= workbook
 ARM_CPU ?= max,sve=off,sme=off,pauth=off
+WINE_DIR ?= $(VENV)/wine
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -13,8 +14,11 @@ SLOW := slow or browser or router or namespaces
 ON_REQUEST := soak or clients or evals
 # The other files import packages that a GPU machine need not have.
 GPU_TESTS := tests/kernels/test_triton_kernels.py tests/runner/test_triton_engine.py tests/runner/test_gpu.py tests/runner/test_devices.py tests/models/test_bridge.py
+# What meets the operating system: files, processes, sockets, threads and machine code.
+WINDOWS_TESTS ?= tests/windows tests/batch tests/trace tests/learn/test_workbook.py tests/serve/test_server.py \
+	tests/loading/test_loading.py tests/loading/test_checkpoints.py tests/kernels/test_machine.py tests/models/test_parity_tiny.py
 
-.PHONY: demo workbook lessons book notebooks test test-slow test-all test-arm test-clients test-evals soak lint bench gpu-check
+.PHONY: demo workbook lessons book notebooks test test-slow test-all test-arm test-windows test-clients test-evals soak lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/minipaged demo
@@ -49,6 +53,11 @@ test-arm: $(VENV)/arm/.installed
 	PYTHONPATH=$(VENV)/arm/wheels:.:kernels NUMBA_CACHE_DIR=$(VENV)/arm/numba \
 		qemu-aarch64 -cpu $(ARM_CPU) -L $(VENV)/arm/root $(VENV)/arm/root/usr/bin/python3.11 \
 		-m pytest tests/kernels/test_cpu_kernels.py tests/kernels/test_cpu_formats.py -k 'not reference'
+
+# Windows' Python and wheels, under Wine. Needs micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
+test-windows: $(WINE_DIR)/.installed
+	tests/windows/wine.sh $(WINE_DIR) python -m pytest $(WINDOWS_TESTS) \
+		-m 'not ($(SLOW) or exhaustive or $(ON_REQUEST) or hub)'
 
 # LangChain, LiteLLM, pydantic-ai and the Agents SDK, on loopback. Downloads SmolLM2-1.7B (3.4 GB).
 test-clients: $(VENV)/.installed-dev
@@ -113,4 +122,8 @@ $(VENV)/.installed-router: $(VENV)/.installed-dev
 # PyPI's torch for Arm brings its CUDA libraries, so this takes 5 GB.
 $(VENV)/arm/.installed: $(VENV)/.installed tests/support/install_arm.sh
 	tests/support/install_arm.sh $(@D) $(PIP_INSTALL)
+	@touch $@
+
+$(WINE_DIR)/.installed: pyproject.toml constraints.txt tests/windows/install.sh
+	tests/windows/install.sh $(@D) $(PYTHON)
 	@touch $@

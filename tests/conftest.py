@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # now, before any test imports Transformers
 pytest.register_assert_rewrite("support")
+collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 
 def pytest_runtest_setup(item):
@@ -18,6 +20,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("triton") and not has_triton():
         pytest.skip("Triton exists for Linux only")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs POSIX")
 
 
 def pytest_collection_modifyitems(items):
