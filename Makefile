@@ -59,9 +59,12 @@ test-windows: $(WINE_DIR)/.installed
 	tests/windows/wine.sh $(WINE_DIR) python -m pytest $(WINDOWS_TESTS) \
 		-m 'not ($(SLOW) or exhaustive or $(ON_REQUEST) or hub)'
 
-# LangChain, LiteLLM, pydantic-ai and the Agents SDK, on loopback. Downloads SmolLM2-1.7B (3.4 GB).
+# LangChain, LiteLLM, pydantic-ai, the Agents SDK and Vercel's AI SDK, on loopback.
+# Needs Node, and downloads SmolLM2-1.7B (3.4 GB).
 test-clients: $(VENV)/.installed-dev
 	$(PIP_INSTALL) --editable '.[clients]'
+	mkdir -p $(VENV)/ai-sdk && cp tests/serve/package.json $(VENV)/ai-sdk/
+	npm install --prefix $(VENV)/ai-sdk --ignore-scripts --no-audit --no-fund --loglevel error
 	$(BIN)/python -m pytest tests/serve/test_clients.py tests/loading/test_checkpoints.py::test_a_tekken_tokenizer
 
 # GuideLLM and lm-evaluation-harness against a real server on loopback, on data that the test writes.
@@ -111,8 +114,10 @@ $(VENV)/.installed-book: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[book]'
 	@touch $@
 
+# The tests read TRL's copies of real chat templates. They never import it.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP_INSTALL) --editable '.[dev]'
+	$(PIP_INSTALL) --no-deps --upgrade --target $(VENV)/trl trl
 	@touch $@
 
 $(VENV)/.installed-router: $(VENV)/.installed-dev

@@ -187,7 +187,7 @@ def body(*lines):
             body("raise KeyboardInterrupt"), "crashed Python, or ended it", marks=RESTARTS
         ),
         pytest.param(body("import os", "os._exit(0)"), "crashed Python", marks=RESTARTS),
-        (body("import ctypes", "ctypes.string_at(8)"), "crashed Python"),
+        (body("import os", "os.abort()"), "crashed Python"),
         (body("positions += 1", "return positions"), "should be"),
         (
             SLOTS_OF.replace("    return", "    block_table.pop()\n    return"),
