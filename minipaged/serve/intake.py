@@ -19,12 +19,7 @@ from minipaged.serve import limits, protocol
 from minipaged.serve.answers import Answers
 from minipaged.serve.caller import Caller, cache_salt
 from minipaged.serve.errors import CONTEXT_EXCEEDED, ApiError, context_length_exceeded
-from minipaged.serve.prompts import (
-    fit_text,
-    most_characters,
-    require_short,
-    truncate,
-)
+from minipaged.serve.prompts import fit_text, most_characters, require_short, truncate
 from minipaged.serve.response_store import ResponseStore
 from minipaged.serve.responses_history import HistoryReader, without_oldest_turns
 from minipaged.serve.responses_input import ResponseRequest

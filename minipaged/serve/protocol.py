@@ -213,7 +213,7 @@ class Sampling(Body):
     bad_words: list[BadWord] | None = Field(None, max_length=limits.BAD_WORDS)
 
     def may_hold_grammar(self) -> bool:
-        return self.structured_outputs is not None
+        return super().may_hold_grammar() or self.structured_outputs is not None
 
 
 class Generation(Sampling):
@@ -271,9 +271,6 @@ class Chat(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     include_reasoning: bool = True
-
-    def may_hold_grammar(self) -> bool:
-        return super().may_hold_grammar() or bool(self.tools)
 
 
 class Tokenize(Conversation):

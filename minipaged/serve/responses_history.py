@@ -16,6 +16,9 @@ from minipaged.serve.response_store import ResponseStore, not_stored
 Json = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
+# Stands where turns were dropped. Without it, the system messages of the first turn that is left
+# would be stored as opening ones, and never be dropped.
+_GAP = {"role": "gap"}
 # For each type of part, the key of its text.
 _TEXT_KEYS = {
     "input_text": "text",
@@ -89,16 +92,18 @@ def without_oldest_turns(history: list[Json], fits: Callable[[list[Json]], bool]
         return history
     others = (i for i, message in enumerate(history) if message["role"] not in SYSTEM_ROLES)
     first = next(others, len(history))
-    starts = [first]
+    starts = []
     for index in range(first + 1, len(history)):
         if history[index]["role"] == "user":
             start = index
             while history[start - 1]["role"] in SYSTEM_ROLES:  # these were written for this turn
                 start -= 1
             starts.append(start)
+    if not starts:
+        return history
 
     def kept(start: int) -> list[Json]:
-        return history[:first] + history[start:]
+        return [*history[:first], _GAP, *history[start:]]
 
     best = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(kept(start)))
     return kept(starts[best])
@@ -109,6 +114,8 @@ def join_turns(instructions: str | None, history: list[Json]) -> list[Json]:
     groups: list[list[Json]] = []
     has_text = False  # the last group
     for message in history:
+        if message == _GAP:
+            continue
         is_same_role = bool(groups) and groups[-1][0]["role"] == message["role"] == "assistant"
         if not is_same_role or (has_text and (message.get("content") or message.get("reasoning"))):
             groups.append([])

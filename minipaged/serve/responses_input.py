@@ -44,6 +44,8 @@ class ResponseRequest(Sampling):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
+    reasoning_effort: Effort | None = None  # a chat's name for `reasoning.effort`
+    include_reasoning: bool = True
     # Clients ask for this in order to send reasoning back. Ours can be sent back as it is.
     include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
     truncation: Literal["disabled", "auto"] = "disabled"
@@ -54,6 +56,10 @@ class ResponseRequest(Sampling):
     user: Any = None
     safety_identifier: Any = None
     chat_template_kwargs: dict[str, Any] = Field({})
+
+    @property
+    def effort(self) -> Effort | None:
+        return self.reasoning.effort or self.reasoning_effort
 
     def may_hold_grammar(self) -> bool:
         return bool(super().may_hold_grammar() or self.tools or self.text.format != Text().format)
@@ -69,7 +75,7 @@ class ResponseRequest(Sampling):
             "tools": [_nested(f"tools[{i}]", tool) for i, tool in enumerate(self.tools)],
             "tool_choice": _tool_choice(self.tool_choice),
             "response_format": _response_format(self.text.format),
-            "reasoning_effort": self.reasoning.effort,
+            "reasoning_effort": self.effort,
         }
         return Chat.from_fields(fields)
 

@@ -45,6 +45,8 @@ class ResponseAnswer:
         self.id = f"resp_{uuid.uuid4().hex}"
         self.results: dict[str, RequestOutput] = {}
         self._parser, self._num_characters = parser_for(reply), 0
+        self._shows_reasoning = asked.include_reasoning
+        self._thought: list[str] = []  # in pieces; it is counted even if it is not shown
         self._calls: list[ToolCall] = []  # they come last, so that the text is one message
         self._items: list[Json] = []
         self._open_part: Json | None = None  # of the last item
@@ -67,7 +69,7 @@ class ResponseAnswer:
             "created_at": int(time.time()),
             "model": asked.model or model,
             "metadata": asked.metadata or {},
-            "reasoning": {"effort": asked.reasoning.effort},
+            "reasoning": {"effort": asked.effort},
             "store": keep is not None,
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
@@ -91,7 +93,9 @@ class ResponseAnswer:
         (output,) = result.outputs
         delta = self._parser.feed(output.text[self._num_characters :], output.finish_reason)
         self._num_characters = len(output.text)
-        self._add_text("reasoning_text", delta.reasoning)
+        self._thought.append(delta.reasoning)
+        if self._shows_reasoning:
+            self._add_text("reasoning_text", delta.reasoning)
         self._add_text("output_text", delta.content)
         self._calls = delta.tool_calls
         if result.finished:
@@ -196,10 +200,9 @@ class ResponseAnswer:
 
     def _usage(self, result: RequestOutput) -> Json:
         prompt, output = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
-        thoughts = [i["content"][0]["text"] for i in self._items if i["type"] == "reasoning"]
         tokenizer = self.requests[0].tokenizer
         assert tokenizer is not None
-        reasoning = len(encode(tokenizer, "".join(thoughts), add_special_tokens=False))
+        reasoning = len(encode(tokenizer, "".join(self._thought), add_special_tokens=False))
         cached = result.num_cached_tokens
         return {
             "input_tokens": prompt,

@@ -182,8 +182,9 @@ def test_the_template_gets_the_reasoning_effort(scripted, monkeypatch, effort, w
     monkeypatch.setattr(scripted.llm.get_tokenizer(), "chat_template", template)
     chat_both_ways(scripted, "a", reasoning_effort=effort)
     assert scripted.prompt == f"{written} Hi"
-    response, _ = respond_both_ways(scripted, "a", input="Yo", reasoning={"effort": effort})
-    assert (scripted.prompt, response.reasoning.effort) == (f"{written} Yo", effort)
+    for fields in [{"reasoning": {"effort": effort}}, {"reasoning_effort": effort}]:
+        response, _ = respond_both_ways(scripted, "a", input="Yo", **fields)
+        assert (scripted.prompt, response.reasoning.effort) == (f"{written} Yo", effort)
     tokenized = scripted.call("/tokenize", {"messages": QUESTION, "reasoning_effort": effort})
     assert json.loads(tokenized.text)["count"] == len(f"{written} Hi")
 

@@ -211,6 +211,28 @@ def test_a_conversation_with_truncation_goes_on_for_ever(server, respond):
     assert server.prompt == "user: Hi\nassistant:"
 
 
+def test_a_stored_turns_system_message_is_dropped_with_the_turn(server, respond):
+    whole, previous = [{"role": "system", "content": "Opening."}], None
+    for number in range(6):
+        turn = [{"role": "developer", "content": str(number) * 100}, user("x" * 150)]
+        whole += turn
+        respond("Yes.", whole, truncation="auto", store=False)
+        expected = server.prompt
+        items = turn if previous else whole
+        previous = respond("Yes.", items, previous_response_id=previous, truncation="auto").id
+        assert server.prompt == expected
+        whole.append({"role": "assistant", "content": "Yes."})
+    assert expected.startswith("system: Opening.") and "3" * 100 not in expected
+
+
+def test_a_thought_can_be_left_out(server, respond):
+    shown = respond("<think>Hm.</think>Yes.", "Hi")
+    hidden = respond("<think>Hm.</think>Yes.", "Hi", extra_body={"include_reasoning": False})
+    assert hidden.output_text == "Yes." and hidden.usage.output_tokens_details.reasoning_tokens
+    assert hidden.usage.output_tokens_details == shown.usage.output_tokens_details
+    assert "Hm." not in server.client().responses.retrieve(hidden.id).to_json() + hidden.to_json()
+
+
 @pytest.mark.parametrize(
     ("room", "kept"),
     [(10, "SuatadUaua"), (9, "SdUaua"), (5, "Sua"), (0, "Sua")],
@@ -218,8 +240,8 @@ def test_a_conversation_with_truncation_goes_on_for_ever(server, respond):
 def test_truncation_drops_whole_turns(room, kept):
     roles = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
     history = [{"role": roles[letter.lower()], "content": letter} for letter in "SuatadUaua"]
-    left = without_oldest_turns(history, lambda messages: len(messages) <= room)
-    assert "".join(message["content"] for message in left) == kept
+    left = without_oldest_turns(history, lambda kept: sum("content" in m for m in kept) <= room)
+    assert "".join(message["content"] for message in join_turns(None, left)) == kept
 
 
 def test_reasoning_items_stay_with_the_turn_that_follows_them():
