@@ -150,7 +150,8 @@ class Intake:
         given["logit_bias"] = {int(key): bias for key, bias in asked.logit_bias.items()}
         if asked.top_p == 0:  # OpenAI reads it as the best token alone
             given |= {"top_p": 1.0, "top_k": 1}
-        given["stop"] = [stop for stop in asked.stop or () if stop]
+        if asked.stop is not None:
+            given["stop"] = [stop for stop in asked.stop if stop]
         given["structured_outputs"] = with_response_format(
             asked.response_format, asked.structured_outputs
         )

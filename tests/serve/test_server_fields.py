@@ -8,6 +8,7 @@ from tokenizers import processors
 from minipaged.text.token_texts import token_bytes
 from support.harness import drain, generate, greedy, harsh_llm
 from support.servers import gated_server
+from support.tiny import byte_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 TEXT = "a prompt of more than two blocks of sixteen"
@@ -232,3 +233,14 @@ def test_a_salt_holds_for_forks_and_for_a_draft_models_cache(tiny_folder):
     drain(llm.engine)
     for blocks in (llm.engine.scheduler.blocks, draft.blocks):
         assert {key.salt for key in blocks.cache._by_key} == {"mine"}
+
+
+def test_the_generation_configs_stop_strings_apply_unless_a_request_has_its_own(tiny_folder):
+    def text(**fields):
+        body = {"prompt": "Hi", "max_tokens": 4, "logit_bias": {str(letter): 100}, **fields}
+        return json.loads(server.call("/v1/completions", body).text)["choices"][0]["text"]
+
+    letter = byte_tokenizer().convert_tokens_to_ids("z")
+    with gated_server(tiny_folder, override_generation_config={"stop_strings": ["zz"]}) as server:
+        server.gate.set()
+        assert (text(), text(stop="a")) == ("", "zzzz")
