@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -28,5 +28,5 @@ class TextCache(Generic[T]):
             return results[0]
 
 
-def _new_entry(text: str) -> tuple[threading.Lock, list]:
+def _new_entry(text: str) -> tuple[threading.Lock, list[Any]]:
     return threading.Lock(), []

@@ -11,6 +11,8 @@ from typing import Any
 from minipaged.sampling import worker
 
 COMPILE_SECONDS = 5  # of processor time
+# Ten times the parser's defaults, which a wide object exceeds. `constraint.py` limits its time.
+MOST_ITEMS_IN_ROW, MOST_ITEMS_IN_STEP = 20_000, 500_000
 
 # By default, where only one text can follow, llguidance allows only the tokens that the tokenizer
 # would cut it into. That fails if they are special or banned, and is slow if the text is long.
@@ -36,8 +38,9 @@ def compile_limit() -> Iterator[None]:
 def new_matcher(vocabulary: Any, lark: str) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    # Ten times the defaults, which a wide object exceeds. `constraint.py` limits a mask's time.
-    limits = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+    limits = LLParserLimits(
+        max_items_in_row=MOST_ITEMS_IN_ROW, step_max_items=MOST_ITEMS_IN_STEP, verbose_errors=False
+    )
     return LLMatcher(vocabulary, lark + NO_FORCING, log_level=0, limits=limits)
 
 

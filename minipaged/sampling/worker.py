@@ -1,8 +1,8 @@
 """Running a function in another process, within a limit on processor time.
 
 A user's schema or grammar can keep a library's native code busy for ever, or overflow its stack.
-A thread cannot be stopped, but a process can. Workers are kept between jobs, so a job costs well
-under a millisecond more than a plain call.
+A thread cannot be stopped, but a process can. Workers are kept between jobs, so only the first
+waits for one to start.
 """
 
 import atexit
@@ -24,7 +24,7 @@ import psutil
 
 T = TypeVar("T")
 
-MOST_IDLE_WORKERS = 2
+MOST_IDLE_WORKERS = 4
 WATCH_SECONDS = 0.02  # between two looks at a busy worker's processor time
 ORPHAN_SECONDS = 300  # of wall time for a job, in case the process that watches it has been killed
 
@@ -63,11 +63,12 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def run(function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`. Whatever it raises arrives as a ValueError.
+    """`function(*arguments)`, inside a `time_limit`. Whatever it raises arrives as a ValueError.
 
     The worker imports the function's module, which therefore should not import torch.
     """
     seconds = _account.deadline - processor_time()
+    assert seconds < math.inf
     if seconds <= 0:
         raise OutOfTimeError
     worker = _take_worker()

@@ -17,8 +17,9 @@ from transformers import AutoTokenizer
 from minipaged import SamplingParams, StructuredOutputsParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.parity import load_reference
+from minipaged.sampling import cache, grammar, trial
 from minipaged.sampling import constraint as masks
-from minipaged.sampling import grammar
+from minipaged.sampling.structured import check_of, checked_grammar
 from support.harness import as_prompt, drain, generate, greedy, harsh_llm, run_python
 from support.replies import Script
 from support.schemas import random_schema
@@ -304,17 +305,15 @@ def optional_properties(count):
 
 
 REFUSED = [
-    ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-    ({"json": {"properties": {"a": {"not": {"type": "null"}}}}}, '"not"'),
-    ({"json": {"if": {"type": "string"}, "then": {"maxLength": 1}}}, '"if"'),
-    ({"json": {"x-guidance": {"lenient": True}, "not": {}}}, "x-guidance"),
-    ({"json": {"$schema": "http://json-schema.org/draft-04/schema#", "if": {}}}, '"if"'),
-    ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
-    ({"json": {"type": "object", "minProperties": 2}}, "minProperties"),
+    ({"json": {"not": {}}}, "Unsatisfiable"),
+    ({"json": {"oneOf": [{"type": "null"}, {"type": "null"}]}}, "Unsatisfiable schema"),
+    ({"json": {"properties": {"a": {"minimum": "3"}}}}, "not valid: at /properties/a/minimum"),
+    ({"json": {"type": "text"}}, "not valid: at /type"),
+    ({"json": {"pattern": "a("}}, "not valid: at /pattern"),
+    ({"json": {"$ref": "#/$defs/missing"}}, "points to nothing"),
+    ({"json": {"$schema": "http://json-schema.org/draft-03/schema#", "extends": {}}}, "extends"),
     ({"json": {"enum": [2**60 + 1]}}, "enum"),
     ({"json": {"minimum": 2**60 + 1}}, "minimum"),
-    ({"json": {"type": "string", "format": "colour"}}, "format: colour"),
-    ({"json": {"type": "string", "pattern": "(?=a)"}}, "look-ahead"),
     ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
     ({"json": {"$ref": "#"}}, "no text satisfies"),
     ({"json": {"$ref": "other.json"}}, "other.json"),
@@ -377,49 +376,155 @@ def test_schemas_as_other_programs_write_them(llm):
         jsonschema.validate(json.loads(output.text), schema)
 
 
-@pytest.mark.parametrize("schema", [nested(63), chain_of_references(100), optional_properties(400)])
+@pytest.mark.parametrize(
+    "schema", [nested(63), chain_of_references(100), optional_properties(1000)]
+)
 def test_large_schemas_within_the_limits_run(llm, schema):
     assert len(answers(llm, {"json": schema}, max_tokens=8)[0].token_ids) > 1
 
 
-def test_a_grammar_that_fails_while_masking_fails_only_its_request(llm):
-    expected, engine = generate(llm, "Hi", greedy(9)).token_ids, llm.engine
-    engine.add_request("wide", "Hi", sampled({"json": optional_properties(1000)}, n=2))
-    engine.add_request("plain", "Hi", greedy(9))
-    results = drain(engine)
-    assert results["plain"].outputs[0].token_ids == expected
-    for output in results["wide"].outputs:
-        assert output.finish_reason == "error" and "The constraint failed" in output.stop_reason
-    assert engine.stats().used_blocks == 0
+def test_a_grammar_that_fails_while_masking_fails_only_its_answer(llm, monkeypatch):
+    monkeypatch.setattr(trial, "MOST_ITEMS_IN_ROW", 50)
+    lark = 'start: "b" | "a" many\nmany: ' + " | ".join(f'"x" "{i}"' for i in range(100))
+    expected = generate(llm, "Hi", greedy(9)).token_ids
+    params = [sampled({"grammar": lark}, temperature=50, n=16), greedy(9)]
+    wide, plain = llm.generate(["Hi", "Hi"], params)
+    assert plain.outputs[0].token_ids == expected
+    assert {(o.text[0], o.finish_reason) for o in wide.outputs} == {("a", "error"), ("b", "stop")}
+    assert all("The constraint failed" in o.stop_reason for o in wide.outputs if o.text[0] == "a")
+    assert llm.engine.stats().used_blocks == 0
+
+
+def test_45_optional_properties_of_which_one_is_needed(llm):
+    schema = optional_properties(45) | {"minProperties": 1, "additionalProperties": False}
+    for output in answers(llm, {"json": schema}, logit_bias={token("}"): 50}):
+        assert output.finish_reason == "stop" and len(json.loads(output.text)) == 1
+
+
+DISTINCT_DIGITS = {
+    "type": "array",
+    "items": {"type": "integer", "minimum": 0, "maximum": 1},
+    "minItems": 2,
+    "maxItems": 2,
+    "uniqueItems": True,
+}
+
+
+def test_an_answer_that_fails_its_check_harms_no_other(llm):
+    params = [sampled({"json": DISTINCT_DIGITS}, temperature=50, n=16), greedy(9)]
+    checked, plain = llm.generate(["Hi", "Hi"], params)
+    assert plain.outputs[0].finish_reason == "length"
+    endings = {(len(set(json.loads(o.text))), o.finish_reason) for o in checked.outputs}
+    assert endings == {(1, "error"), (2, "stop")}
+    assert all("non-unique" in o.stop_reason for o in checked.outputs if o.finish_reason == "error")
+    assert llm.engine.stats().used_blocks == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "tail"),
+    [
+        ({}, ""),
+        ({"stop": "7"}, "7"),
+        ({"stop_token_ids": [token("7")]}, "7"),
+        ({"stop": "never"}, ""),
+        ({"stop": "2 "}, ""),  # so the text's end is held back
+    ],
+)
+def test_every_way_to_stop_is_checked(llm, options, tail):
+    odd = {"json": {"type": "integer", "not": {"multipleOf": 2}}}
+    for text, ending in [("11", "stop"), ("12", "error")]:
+        params = greedy(
+            9, structured_outputs=odd, logits_processors=[Script(text + tail)], **options
+        )
+        output = generate(llm, "Hi", params)
+        assert (output.text, output.finish_reason) == (text, ending)
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 5}, {"ignore_eos": True}])
+def test_an_answer_that_ends_with_its_grammar_is_checked(llm, options):
+    options |= {"n": 1, "logits_processors": [Script("[1,1]")]}
+    (output,) = answers(llm, {"json": DISTINCT_DIGITS}, **options)
+    assert (output.text, output.finish_reason) == ("[1,1]", "error")
+
+
+def test_speculation_changes_no_verdict(llm):
+    guessing = make_llm(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    prompt, spaces = "[0,0] [0,1] [1,1] [1,0]", [token(each) for each in " \t\r\n"]
+    params = sampled({"json": DISTINCT_DIGITS}, logit_bias=dict.fromkeys(spaces, -100), n=1)
+    endings = set()
+    for params.seed in range(12):
+        plain, guessed = (generate(each, prompt, params) for each in (llm, guessing))
+        assert plain == guessed
+        endings.add(plain.finish_reason)
+    assert endings == {"stop", "error"} and guessing.engine.stats().accepted_tokens > 0
+
+
+def test_a_grammar_with_a_check_of_its_own(llm):
+    def check(text):
+        if text != "yes":
+            raise ValueError(f"It said {text}.")
+
+    structured = checked_grammar('start: "yes" | "no"', check)
+    params = SamplingParams(structured_outputs=structured, temperature=50, n=16, seed=0)
+    endings = {(o.finish_reason, o.stop_reason) for o in llm.generate("Hi", params)[0].outputs}
+    assert endings == {("stop", None), ("error", "It said no.")}
+    assert check_of(structured) is check and check_of(StructuredOutputsParams(regex="a")) is None
+
+
+def test_slow_checks_use_up_their_requests_time(llm, monkeypatch):
+    clock, checked = SimpleNamespace(seconds=0), []
+
+    def slow_check(text):
+        clock.seconds += 0.9
+        checked.append(text)
+
+    monkeypatch.setattr(masks.worker, "processor_time", lambda: clock.seconds)
+    params = SamplingParams(structured_outputs=checked_grammar('start: "a"', slow_check), n=50)
+    endings = [output.finish_reason for output in llm.generate("Hi", params)[0].outputs]
+    assert len(checked) == 3 and endings == ["stop"] * 3 + ["error"] * 47
 
 
 def test_a_slow_compile_is_given_up(llm, monkeypatch):
-    monkeypatch.setattr(grammar, "TRIAL_SECONDS", 1e-6)
-    with pytest.raises(ValueError, match="seconds to compile"):
-        answers(llm, {"regex": "a" * 5000})
+    monkeypatch.setattr(trial, "COMPILE_SECONDS", 0)
+    for constraint in ({"regex": "a" * 5000}, {"json": {"const": "slow"}}):
+        with pytest.raises(ValueError, match="seconds to compile"):
+            answers(llm, constraint)
 
 
 def test_compiled_grammars_are_cached_within_a_bound(llm):
     compile_ = llm.engine.validator.grammars.compile
     first = compile_('start: "first"')
     assert compile_('start: "first"') is first
-    for number in range(grammar.CACHED_SMALL):
+    for number in range(cache.CACHED_SMALL):
         compile_(f'start: "{number}"')
     assert compile_('start: "first"') is not first
 
 
-def test_other_calls_run_while_one_compiles(llm, monkeypatch):
-    is_compiling, may_finish, outputs = threading.Event(), threading.Event(), []
-    trial = lambda lark: (is_compiling.set(), may_finish.wait(60))  # noqa: E731
-    monkeypatch.setattr(grammar, "_try_in_another_process", trial)
-    large = {"json": PERSON | {"description": "x" * 5000}}
-    thread = threading.Thread(target=lambda: outputs.extend(answers(llm, large)))
-    thread.start()
+def test_other_calls_run_while_equal_schemas_compile_once(llm, monkeypatch):
+    is_compiling, may_finish, compiled, outputs = threading.Event(), threading.Event(), [], []
+    compile_, names = grammar._compile, [f"name {i}" for i in range(5000)]
+
+    def slow_compile(vocabulary, lark):
+        if names[-1] in lark:
+            compiled.append(lark)
+            is_compiling.set()
+            may_finish.wait(60)
+        return compile_(vocabulary, lark)
+
+    def ask(schema):
+        outputs.extend(answers(llm, {"json": schema}, n=1))
+
+    monkeypatch.setattr(grammar, "_compile", slow_compile)
+    equal = [{"enum": names}, {"enum": names}, json.dumps({"title": "A", "enum": names}, indent=1)]
+    threads = [threading.Thread(target=ask, args=[schema]) for schema in equal]
+    for thread in threads:
+        thread.start()
     assert is_compiling.wait(60)
     assert answers(llm, {"choice": ["meanwhile"]})[0].text == "meanwhile" and not outputs
     may_finish.set()
-    thread.join()
-    assert len(outputs) == 8
+    for thread in threads:
+        thread.join()
+    assert len(compiled) == 1 and [json.loads(each.text) in names for each in outputs] == [True] * 3
 
 
 def test_tokenizers_that_cannot_be_used():
@@ -448,8 +553,9 @@ def test_a_sentencepiece_style_tokenizer_gains_no_space():
     assert {o.text for o in answers(llm, {"choice": choices}, n=32, temperature=50)} == set(choices)
 
 
-def test_the_engine_runs_without_llguidance(tiny_folder):
-    script = "import sys; sys.modules['llguidance'] = None; from minipaged import LLM\n"
+def test_the_engine_runs_without_llguidance_or_the_validator(tiny_folder):
+    script = "import sys; sys.modules.update(llguidance=None, jsonschema_rs=None)\n"
+    script += "from minipaged import LLM\n"
     script += f"LLM({str(tiny_folder)!r}, attention_backend='reference').generate('Hi')"
     run = run_python("-c", script)
     assert run.returncode == 0, run.stderr

@@ -68,3 +68,62 @@ def _schema(rng, depth, definitions):
     target = inner()
     definitions[name := f"d{len(definitions)}"] = target
     return {"$ref": f"#/$defs/{name}"}
+
+
+# Schemas whose keywords interact, over so few values that a test can try them all.
+
+SCALARS = [None, True, 0, 1, 2.5, "", "a", "ab"]
+
+
+def tangled_schema(rng, depth=2):
+    schema = {}
+    for _ in range(rng.randint(1, 3)):
+        schema |= _tangle(rng, depth)
+    return schema
+
+
+def _tangle(rng, depth):
+    def inner():
+        return tangled_schema(rng, depth - 1) if depth else rng.choice([True, True, False])
+
+    def keys(most=2):
+        return rng.sample("abc", rng.randint(1, most))
+
+    def branches():
+        return [inner() for _ in range(rng.randint(2, 3))]
+
+    leaves = [
+        lambda: {"type": rng.choice(["object", "object", "array", "string", "integer", "number"])},
+        lambda: {"enum": rng.sample(SCALARS, 3)},
+        lambda: {"const": rng.choice(SCALARS)},
+        lambda: {"required": keys()},
+        lambda: {rng.choice(["minimum", "exclusiveMaximum"]): 1},
+        lambda: {rng.choice(["minLength", "maxLength", "minItems", "maxItems"]): 1},
+        lambda: {rng.choice(["minProperties", "maxProperties"]): rng.randint(1, 2)},
+        lambda: {"pattern": rng.choice(["^a", "b$", "^(?!ab)", "^(?=.*b)a"])},
+        lambda: {"dependentRequired": {rng.choice("abc"): keys()}},
+        lambda: {"propertyNames": rng.choice([{"enum": keys()}, {"pattern": "[ab]"}])},
+        lambda: {"items": {"enum": rng.sample(SCALARS, 2)}, "uniqueItems": True},
+    ]
+    nodes = [
+        lambda: {"properties": {key: inner() for key in keys(3)}},
+        lambda: {"properties": {key: inner() for key in keys(3)}, "additionalProperties": False},
+        lambda: {"patternProperties": {each: inner() for each in rng.sample(KEY_PATTERNS, 2)}},
+        lambda: {rng.choice(["oneOf", "oneOf", "anyOf", "allOf"]): branches()},
+        lambda: {"if": inner(), "then": inner(), "else": inner()},
+        lambda: {"dependentSchemas": {rng.choice("abc"): inner()}},
+        lambda: {rng.choice(["not", "not", "contains", "unevaluatedProperties"]): inner()},
+    ]
+    return rng.choice(nodes if depth and rng.random() < 0.6 else leaves)()
+
+
+KEY_PATTERNS = ["^a", "[ab]", "^c$", "^(?!b)"]
+
+
+def small_value(rng):
+    match rng.choice(["scalar", "array", "object", "object"]):
+        case "scalar":
+            return rng.choice(SCALARS)
+        case "array":
+            return rng.choices(SCALARS, k=rng.randint(0, 2))
+    return {key: rng.choice(SCALARS) for key in rng.sample("abc", rng.randint(0, 3))}

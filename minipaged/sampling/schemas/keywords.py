@@ -26,6 +26,8 @@ _NOT_29_FEBRUARY = r"\d{4}-(?:0[13-9]|1\d|02-(?:[01]|2[0-8]))"
 _LEAP_YEAR = r"\d\d(?:0[48]|[2468][048]|[13579][26])-|(?:[02468][048]|[13579][26])00-"
 _REAL_DATE = [f"^(?:{_NOT_29_FEBRUARY}|{_LEAP_YEAR})", "^0{0,3}[1-9]"]  # there was no year 0
 _NO_LEAP_SECOND = r"^[^:]*:\d\d:[0-5]"
+_URI_TEXT = r"(?:[\w.~!$&'()*+,;=:@/?\[\]-]|%[0-9A-Fa-f]{2})*"
+_SCHEME_BEFORE_COLON = "^(?:[A-Za-z][A-Za-z0-9+.-]*:|[^:/?#]*(?:[/?#]|$))"
 _UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
 _LLGUIDANCE_FORMATS = {
@@ -36,12 +38,13 @@ _LLGUIDANCE_FORMATS = {
 FORMAT_PATTERNS = {
     "date": _REAL_DATE,
     "date-time": [*_REAL_DATE, _NO_LEAP_SECOND],
+    "email": [r"^[^@]{1,64}@(?:[^.]{1,63}\.)*[^.]{1,63}$"],
     "time": [_NO_LEAP_SECOND],
     "uuid": [_UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")],  # for keys, which take only a pattern
     **{f"uuid{version}": [_UUID % (version, "[89abAB]")] for version in range(1, 9)},  # pydantic's
-    "uri-reference": [r"^(?:[\w.~!$&'()*+,;=:@/?#\[\]-]|%[0-9A-Fa-f]{2})*$"],
+    "uri-reference": [rf"^{_URI_TEXT}(?:#{_URI_TEXT})?$", _SCHEME_BEFORE_COLON],
     "iri": [r"^[A-Za-z][A-Za-z0-9+.-]*:[^\s<>\\^`{|}\x22]*$"],
-    "iri-reference": [r"^[^\s<>\\^`{|}\x22]*$"],
+    "iri-reference": [r"^[^\s<>\\^`{|}\x22]*$", _SCHEME_BEFORE_COLON],
     "json-pointer": [f"^{_POINTER}$"],
     "relative-json-pointer": [f"^(?:0|[1-9][0-9]*)(?:#|{_POINTER})$"],
 }

@@ -6,6 +6,8 @@ from typing import Any
 
 from minipaged.sampling.schemas.normal_form import REFERENCE_PREFIX, Schema
 
+MOST_STEPS = 200_000  # about a second. They are counted, so a mask is the same on every machine.
+
 ALL_TYPES = ["null", "boolean", "number", "string", "array", "object"]
 NOTHING: dict[str, Any] = {"enum": []}  # `False`, as a dict
 
@@ -34,9 +36,13 @@ _TYPE_THAT_BREAKS = {
 }
 
 
+class TooManyStepsError(Exception):
+    pass
+
+
 class Logic:
     def __init__(self, definitions: dict[str, Schema]) -> None:
-        self._definitions = definitions
+        self._definitions, self._steps_left = definitions, MOST_STEPS
 
     def target(self, reference: str) -> Schema:
         return self._definitions[reference.removeprefix(REFERENCE_PREFIX)]
@@ -64,14 +70,20 @@ class Logic:
 
         for schema in schemas:
             add(schema)
+        self._spend(1 + len(members))
         return members
+
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise TooManyStepsError
 
     def values(self, *schemas: Schema) -> dict[str, Any] | None:
         """The only values that they may allow, by their JSON text. None if there is no list."""
         members, found = self.members(*schemas), None
-        types = types_of(members)
         for member in members:
             for listed in _listed_values(member):
+                self._spend(len(listed))
                 texts = _by_text(listed)
                 found = texts if found is None else {t: v for t, v in found.items() if t in texts}
         if found is None:
@@ -80,7 +92,8 @@ class Logic:
         return {
             text: value
             for text, value in found.items()
-            if type_of(value) in types and not any(text in each for each in banned)
+            if all(_has_type(value, each) for each in members)
+            and not any(text in each for each in banned)
         }
 
     def may_all_hold(self, *schemas: Schema, depth: int = 3) -> bool:
@@ -98,17 +111,13 @@ class Logic:
 
     def tag_of(self, branches: list[Schema]) -> str | None:
         """A property whose value says which branch an object belongs to, as pydantic's tags do."""
-        kinds = [each for branch in branches for each in self._kinds_of_object(branch)]
+        kinds = [each for each in map(self.members, branches) if "object" in types_of(each)]
         for key in listed_keys(kinds[0]) if len(kinds) > 1 else ():
             tags = [self.values(*(schema_of_key(each, key) for each in kind)) for kind in kinds]
             texts = [text for each in tags for text in each or ()]
             if all(tags) and len(set(texts)) == len(texts):
                 return key
         return None
-
-    def _kinds_of_object(self, branch: Schema) -> list[list[dict[str, Any]]]:
-        members = self.members(branch)
-        return [members] if "object" in types_of(members) else []
 
     def opposites(self, schema: Schema, depth: int = 2) -> list[Schema]:
         """Whatever breaks the schema satisfies one of these. Some may satisfy the schema too."""
@@ -128,8 +137,7 @@ class Logic:
         value = schema[keyword]
         match keyword:
             case "type":
-                names = [value] if isinstance(value, str) else value
-                others = [name for name in ALL_TYPES if name not in names]
+                others = [name for name in ALL_TYPES if name not in _type_names(schema)]
                 return [{"type": others}] if others else []
             case "const" | "enum":
                 return [{"not": {"enum": [value] if keyword == "const" else value}}]
@@ -172,10 +180,20 @@ def types_of(members: list[dict[str, Any]]) -> set[str]:
     """Here an integer is just a number."""
     types = set(ALL_TYPES)
     for member in members:
-        names = member.get("type", ALL_TYPES)
-        names = [names] if isinstance(names, str) else names
-        types &= {"number" if name == "integer" else name for name in names}
+        types &= {"number" if name == "integer" else name for name in _type_names(member)}
     return types
+
+
+def _type_names(member: dict[str, Any]) -> list[str]:
+    names = member.get("type", ALL_TYPES)
+    return [names] if isinstance(names, str) else names
+
+
+def _has_type(value: Any, member: dict[str, Any]) -> bool:
+    is_integer = type_of(value) == "number" and value % 1 == 0
+    return type_of(value) in _type_names(member) or (
+        is_integer and "integer" in _type_names(member)
+    )
 
 
 def type_of(value: Any) -> str:
@@ -203,8 +221,7 @@ def is_other_than(member: dict[str, Any]) -> bool:
 
 
 def _only_lists(member: dict[str, Any]) -> bool:
-    keywords = member.keys() - {"$ref", "allOf"}
-    return keywords <= {"type", "const", "enum"}
+    return member.keys() <= {"$ref", "allOf", "type", "const", "enum"}
 
 
 def _listed_values(member: dict[str, Any]) -> list[list[Any]]:

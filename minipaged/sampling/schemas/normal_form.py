@@ -155,13 +155,24 @@ def _in_new_words(old: dict[str, Any]) -> dict[str, Any]:
             keyword = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
             new[keyword] = new.get(keyword, {}) | {name: needed}
 
-    if isinstance(new.get("required"), bool):  # draft 3 marks the property itself
+    if isinstance(new.get("required"), bool):  # it speaks to the schema around this one
         del new["required"]
-    if isinstance(new.get("properties"), dict) and isinstance(new.get("required", []), list):
-        for name, inner in new["properties"].items():
-            if isinstance(inner, dict) and inner.get("required") is True:
-                new["required"] = [*new.get("required", []), name]
+    if (implied := _implied_keys(new)) and isinstance(new.get("required", []), list):
+        new["required"] = new.get("required", []) + implied
     for keyword in ("required", "type"):  # a repeat is harmless, but the validator refuses it
         if isinstance(new.get(keyword), list):
             new[keyword] = list({repr(each): each for each in new[keyword]}.values())
     return new
+
+
+def _implied_keys(schema: dict[str, Any]) -> list[str]:
+    """Those that are required without being in `required`."""
+    keys = []
+    match schema:  # OpenAPI's tag. Pydantic cannot read an object without it, default or not.
+        case {"discriminator": {"propertyName": str(tag)}, "oneOf": _}:
+            keys.append(tag)
+    if isinstance(schema.get("properties"), dict):  # draft 3 marks the property itself
+        for key, inner in schema["properties"].items():
+            if isinstance(inner, dict) and inner.get("required") is True:
+                keys.append(key)
+    return keys

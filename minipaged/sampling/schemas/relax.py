@@ -7,7 +7,7 @@ otherwise left to the check. So a mask may allow an answer that the schema forbi
 import enum
 import json
 import math
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 from minipaged.sampling.schemas import keywords, patterns
@@ -24,11 +24,12 @@ MOST_CASES = 32  # alternatives that stand for one schema's conditions
 MOST_RIVALS = 24  # branches of a `oneOf` that are compared in pairs
 
 Member = dict[str, Any]
+Members = tuple[Member, ...]
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentSchemas"}
 
 
 class Effort(enum.IntEnum):
-    """llguidance multiplies alternatives out, so a large schema may compile only with less."""
+    """Alternatives multiply, so a large schema may compile only with less."""
 
     OUTLINE = 0  # of schemas that all apply to a value, only one is enforced
     PLAIN = 1  # all are, but no conditions
@@ -63,8 +64,8 @@ class _Relaxer:
             self.undefined.append((self._names[key], schema))
         return {"$ref": REFERENCE_PREFIX + self._names[key]}
 
-    def expand(self, schema: Schema, known: tuple[Member, ...] = ()) -> Schema:
-        """`known` apply to the same value, and are enforced elsewhere.
+    def expand(self, schema: Schema, known: Members = (), room: int = MOST_CASES) -> Schema:
+        """`known` apply to the same value, but are enforced elsewhere. `room` limits the cases.
 
         What a `$ref` names is copied in, as llguidance cannot combine with one that recurs.
         """
@@ -78,15 +79,15 @@ class _Relaxer:
             return self._outline(members, [branches for _, branches in unions])
         members += self._limits_on_keys(members)
         context = (*known, *members)
-        parts = [self._own_keywords(member) for member in members]
-        parts += [self._union(keyword, branches, context) for keyword, branches in unions]
+        parts = list(map(self._own_keywords, _with_each_property_once(members)))
+        room //= math.prod(len(branches) for _, branches in unions)
+        for keyword, branches in unions:
+            options = branches if keyword == "anyOf" else self._exclusive(branches)
+            parts.append(any_of(self.expand(each, context, max(room, 4)) for each in options))
         if self.effort is Effort.FULL:
-            room = MOST_CASES // math.prod(len(branches) for _, branches in unions)
+            parts.append(self._other_values(members))
             parts.append(self._cases(members, context, room))
-            if not unions and any(
-                each.keys() & {"minProperties", "maxProperties"} for each in members
-            ):
-                parts.append(keywords.key_sets(list(context)))
+            parts.append(self._key_counts(members, context))
         return all_of(parts)
 
     def _outline(self, members: list[Member], unions: list[list[Schema]]) -> Schema:
@@ -105,8 +106,6 @@ class _Relaxer:
             keywords.require_exact(keyword, own.get(keyword))
         own |= self._for_objects(schema) | self._for_arrays(schema)
         pieces = keywords.for_strings(schema) + keywords.for_numbers(schema)
-        if is_other_than(schema) and self.effort is Effort.FULL:
-            pieces.append(keywords.other_than(schema["not"]["enum"]))
         if schema.get("uniqueItems") and "prefixItems" not in schema:
             values = self.logic.values(schema.get("items", True))
             if values is not None and self.effort is Effort.FULL:
@@ -135,11 +134,13 @@ class _Relaxer:
             own["additionalProperties"] = self.relax(schema["additionalProperties"])
         elif "unevaluatedProperties" in schema and not schema.keys() & _IN_PLACE:
             own["additionalProperties"] = self.relax(schema["unevaluatedProperties"])
-        if not schema.get("patternProperties"):
-            return own
+        if schema.get("patternProperties"):
+            own |= self._for_key_patterns(schema["patternProperties"], own)
+        return own
 
+    def _for_key_patterns(self, schemas: dict[str, Schema], own: Member) -> Member:
         by_pattern: Member = {}
-        for pattern, inner in schema["patternProperties"].items():
+        for pattern, inner in schemas.items():
             options = [self.relax(inner)]
             if not patterns.is_regular(pattern):  # the mask's pattern matches other keys too
                 options.append(bool(own.get("properties")) or own.get("additionalProperties", True))
@@ -149,9 +150,9 @@ class _Relaxer:
         merged = {"|".join(f"(?:{each})" for each in by_pattern): any_of(by_pattern.values())}
         for candidate in (by_pattern, merged):
             keys_only = {"type": "object", "patternProperties": dict.fromkeys(candidate, True)}
-            if keywords.compiles(keys_only):
-                return own | {"patternProperties": candidate}
-        return own | {"additionalProperties": True}
+            if self.effort is not Effort.OUTLINE and keywords.compiles(keys_only):
+                return {"patternProperties": candidate}
+        return {"additionalProperties": True}
 
     def _limits_on_keys(self, members: list[Member]) -> list[Member]:
         """`propertyNames` and `unevaluatedProperties: false`, as closed objects."""
@@ -171,9 +172,16 @@ class _Relaxer:
                 limits += [{"patternProperties": {each: True}} for each in list(found)[:1]]
         return [each | {"additionalProperties": False} for each in limits]
 
-    def _all_in_place(self, schema: Schema) -> list[Member]:
+    def _key_counts(self, members: list[Member], known: Members) -> Schema:
+        if not any(each.keys() & {"minProperties", "maxProperties"} for each in members):
+            return True
+        if set(listed_keys(self._all_in_place(*known))) > set(listed_keys(list(known))):
+            return True  # the keys depend on the branch
+        return keywords.key_sets(list(known))
+
+    def _all_in_place(self, *schemas: Schema) -> list[Member]:
         """Every schema that may apply to the same value."""
-        found, to_do = {}, [schema]
+        found, to_do = {}, list(schemas)
         while to_do:
             for member in self.logic.members(to_do.pop(0)):
                 if id(member) not in found:
@@ -185,18 +193,24 @@ class _Relaxer:
 
     # Alternatives
 
-    def _union(self, keyword: str, branches: list[Schema], known: tuple[Member, ...]) -> Schema:
+    def _exclusive(self, branches: list[Schema]) -> list[Schema]:
         """A `oneOf` is an `anyOf` in which each branch rules out the others."""
-        if keyword == "oneOf" and (tag := self.logic.tag_of(branches)) is not None:
-            branches = [{"allOf": [each, {"required": [tag]}]} for each in branches]
-        elif keyword == "oneOf" and len(branches) <= MOST_RIVALS:
-            nots = [{"not": each} for each in branches]
-            branches = [
-                {"allOf": [each, *nots[:i], *nots[i + 1 :]]} for i, each in enumerate(branches)
-            ]
-        return any_of(self.expand(each, known) for each in branches)
+        if (tag := self.logic.tag_of(branches)) is not None:
+            return [{"allOf": [each, {"required": [tag]}]} for each in branches]
+        if len(branches) > MOST_RIVALS:
+            return branches
+        nots = [{"not": each} for each in branches]
+        return [{"allOf": [each, *nots[:i], *nots[i + 1 :]]} for i, each in enumerate(branches)]
 
-    def _cases(self, members: list[Member], known: tuple[Member, ...], room: int) -> Schema:
+    def _other_values(self, members: list[Member]) -> Schema:
+        """For every `not` that lists values."""
+        banned = [value for each in members if is_other_than(each) for value in each["not"]["enum"]]
+        if not banned:
+            return True
+        values = self.logic.values(*members)
+        return keywords.other_than(banned) if values is None else {"enum": list(values.values())}
+
+    def _cases(self, members: list[Member], known: Members, room: int) -> Schema:
         """The ways to meet the members' conditions: one option of each, with no contradiction."""
         cases: list[list[Schema]] = [[]]
         for options in (each for member in members for each in self._conditions(member, known)):
@@ -208,9 +222,12 @@ class _Relaxer:
             ]
             if len(more) <= max(room, 1):
                 cases = more
-        return any_of(all_of(self.expand(each, known) for each in case) for case in cases)
+        if cases == [[]]:
+            return True
+        room -= len(cases) // 2  # a case may have conditions too, as in a chain of `else`
+        return any_of(self.expand(all_of(case), known, room) for case in cases)
 
-    def _conditions(self, schema: Member, known: tuple[Member, ...]) -> list[list[Schema]]:
+    def _conditions(self, schema: Member, known: Members) -> list[list[Schema]]:
         """Each condition is a list of options, of which one must hold."""
         conditions = []
         needs = [(key, {"required": v}) for key, v in schema.get("dependentRequired", {}).items()]
@@ -225,6 +242,23 @@ class _Relaxer:
         if forbidden is not False and self.logic.may_all_hold(*known, forbidden):
             conditions.append(self.logic.opposites(forbidden))
         return conditions
+
+
+def _with_each_property_once(members: list[Member]) -> list[Member]:
+    """The first member that lists a property gets all that the others say about it.
+
+    llguidance could combine them, but only after each had been multiplied out.
+    """
+    said = defaultdict(list)
+    for member in members:
+        for key, schema in member.get("properties", {}).items():
+            said[key].append(schema)
+    return [
+        each | {"properties": {key: all_of(said.pop(key, ())) for key in each["properties"]}}
+        if "properties" in each
+        else each
+        for each in members
+    ]
 
 
 def _evaluates_only_listed_keys(schema: Member) -> bool:

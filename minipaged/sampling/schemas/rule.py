@@ -4,6 +4,7 @@ import json
 import re
 
 from minipaged.sampling import trial
+from minipaged.sampling.schemas.logic import TooManyStepsError
 from minipaged.sampling.schemas.normal_form import REFERENCE_PREFIX, normal_form
 from minipaged.sampling.schemas.relax import Effort, relax
 from minipaged.sampling.schemas.validator import validator_for
@@ -25,8 +26,8 @@ def rule_for(text: str) -> str:
     for effort in sorted(Effort, reverse=True):
         try:
             rule, error = _compiled(_as_rule(relax(schema, effort)))
-        except RecursionError:
-            error = "its references are nested too deeply."
+        except (RecursionError, TooManyStepsError):
+            error = "it has too many nested alternatives."
         if not error:
             return rule
         if "Unsatisfiable" in error or error.startswith("NoExtension"):

@@ -33,7 +33,7 @@ def validate(schema: str, answer: str) -> None:
             raise ValueError(f"The answer breaks its schema{how}: {_describe(error_found)}")
 
 
-@functools.lru_cache(16)
+@functools.lru_cache(64)
 def validator_for(schema: str) -> Any:
     import jsonschema_rs
 
