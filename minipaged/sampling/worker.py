@@ -95,8 +95,10 @@ def _take_worker() -> "_Worker":
 
 
 class _Worker:
+    process: Any  # a `Popen`
+
     def __init__(self) -> None:
-        self.process: Any = subprocess.Popen(
+        self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -104,6 +106,7 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
         try:
+            assert self.process.stdout
             # It sends its id, because on Windows `self.process` may be only a launcher.
             self._python = psutil.Process(pickle.load(self.process.stdout))
         except (EOFError, pickle.UnpicklingError):
@@ -168,12 +171,12 @@ if hasattr(os, "register_at_fork"):  # two processes must not write into one pip
 
 
 def _work() -> None:
-    """The worker's program. It ends when its parent closes the pipe, or dies."""
+    """The worker's program. It ends with an EOFError when its parent closes the pipe, or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches this process too
     jobs, replies = sys.stdin.buffer, sys.stdout.buffer
     pickle.dump(os.getpid(), replies)
     replies.flush()
-    while jobs.peek(1):
+    while True:
         start, result, error = time.process_time(), None, None
         function, arguments = pickle.load(jobs)
         faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)

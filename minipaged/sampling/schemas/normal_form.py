@@ -78,7 +78,7 @@ class _Reader:
         """What is malformed stays so, and the validator says what is wrong with it."""
         if not isinstance(schema, dict):
             return schema
-        result = {}
+        result: dict[str, Any] = {}
         for keyword, value in _in_new_words(schema).items():
             if keyword in ("$ref", "$dynamicRef", "$recursiveRef"):
                 if "$ref" in result or (keyword != "$ref" and self._has_rival_anchors()):

@@ -40,7 +40,7 @@ def _portable_token(token: str) -> str:
 def _portable_class(token: str) -> str:
     opening = "[^" if token.startswith("[^") else "["
     members = _CLASS_MEMBER.findall(token[len(opening) : -1])
-    spelled = []
+    spelled: list[str] = []
     for i, member in enumerate(members):
         is_no_range = (
             member == "-"

@@ -101,7 +101,7 @@ class _Relaxer:
     # One schema's own keywords
 
     def _own_keywords(self, schema: Member) -> Schema:
-        own = {key: schema[key] for key in ("type", "const", "enum", "required") if key in schema}
+        own: Member = {k: schema[k] for k in ("type", "const", "enum", "required") if k in schema}
         for keyword in ("const", "enum"):
             keywords.require_exact(keyword, own.get(keyword))
         own |= self._for_objects(schema) | self._for_arrays(schema)

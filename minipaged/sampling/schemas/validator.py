@@ -17,8 +17,8 @@ BACKTRACK_LIMIT = 2**62
 
 def validate(schema: str, answer: str) -> None:
     """Numbers must pass as exact decimals, and also as the floats that most programs will read."""
-    readings = [(Decimal, ""), (_nearest_float, " once its numbers are rounded to floats")]
-    for read_number, how in readings:
+    readings: dict[str, Any] = {"": Decimal, " once its numbers are floats": _nearest_float}
+    for how, read_number in readings.items():
         try:
             value = json.loads(
                 answer,
@@ -26,7 +26,9 @@ def validate(schema: str, answer: str) -> None:
                 parse_constant=_refuse_constant,
                 object_pairs_hook=_without_repeats,
             )
-        except (ValueError, ArithmeticError, RecursionError) as error:
+        except ArithmeticError:
+            raise ValueError("The answer holds a number whose exponent is too large.") from None
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"The answer is not valid JSON: {error}.") from None
         if not (validator := validator_for(schema)).is_valid(value):  # quicker than finding errors
             error_found = next(validator.iter_errors(value))
