@@ -1,8 +1,8 @@
 """Running a function in another process, within a limit on processor time.
 
 A user's schema or grammar can keep a library's native code busy for ever, or overflow its stack.
-A thread cannot be stopped, but a process can. Workers are kept between jobs, so a job costs well
-under a millisecond more than a plain call.
+A thread cannot be stopped, but a process can. Workers are kept between jobs, so only the first
+waits for one to start.
 """
 
 import atexit
@@ -24,7 +24,7 @@ import psutil
 
 T = TypeVar("T")
 
-MOST_IDLE_WORKERS = 2
+MOST_IDLE_WORKERS = 4
 WATCH_SECONDS = 0.02  # between two looks at a busy worker's processor time
 ORPHAN_SECONDS = 300  # of wall time for a job, in case the process that watches it has been killed
 
@@ -63,11 +63,12 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def run(function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`. Whatever it raises arrives as a ValueError.
+    """`function(*arguments)`, inside a `time_limit`. Whatever it raises arrives as a ValueError.
 
     The worker imports the function's module, which therefore should not import torch.
     """
     seconds = _account.deadline - processor_time()
+    assert seconds < math.inf
     if seconds <= 0:
         raise OutOfTimeError
     worker = _take_worker()
@@ -94,8 +95,10 @@ def _take_worker() -> "_Worker":
 
 
 class _Worker:
+    process: Any  # a `Popen`
+
     def __init__(self) -> None:
-        self.process: Any = subprocess.Popen(
+        self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -103,6 +106,7 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
         try:
+            assert self.process.stdout
             # It sends its id, because on Windows `self.process` may be only a launcher.
             self._python = psutil.Process(pickle.load(self.process.stdout))
         except (EOFError, pickle.UnpicklingError):
@@ -167,12 +171,12 @@ if hasattr(os, "register_at_fork"):  # two processes must not write into one pip
 
 
 def _work() -> None:
-    """The worker's program. It ends when its parent closes the pipe, or dies."""
+    """The worker's program. It ends with an EOFError when its parent closes the pipe, or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches this process too
     jobs, replies = sys.stdin.buffer, sys.stdout.buffer
     pickle.dump(os.getpid(), replies)
     replies.flush()
-    while jobs.peek(1):
+    while True:
         start, result, error = time.process_time(), None, None
         function, arguments = pickle.load(jobs)
         faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)
