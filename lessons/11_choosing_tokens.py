@@ -646,7 +646,9 @@ report(masked)
 # we have to remember how many are open. No fixed number of states can count that. So real engines
 # use a **grammar**: a set of rules that may refer to themselves, such as "a list is `[`, some
 # values, and `]`; and a value may be a list". A **JSON schema**, which names a record's fields and
-# their types, is turned into such a grammar.
+# their types, is turned into such a grammar. A few things that a schema can ask are beyond any
+# grammar, such as "no item may appear twice". So the engine also checks the finished answer against
+# the schema, and ends it with an error if it does not fit.
 #
 # A grammar has endlessly many states, so we cannot keep a mask for each. The masks must be made
 # afresh, and your loop over 50,000 tokens would take as long as a forward pass. The library that

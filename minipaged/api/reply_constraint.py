@@ -11,6 +11,7 @@ from minipaged.sampling.structured import (
     checked_grammar,
     lark_of,
 )
+from minipaged.sampling.trial import compile_limit
 from minipaged.text.reasoning import Thinking, first_tag
 from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.reply_grammar import reply_grammar
@@ -45,7 +46,8 @@ def whole_reply(
 ) -> StructuredOutputsParams:
     """One grammar for the reasoning, and then the calls or the answer."""
     tools, is_forced = (reply.offer.allowed, reply.offer.is_forced) if reply.offer else ([], False)
-    arguments = {tool.name: _arguments_rule(tool, is_forced) for tool in tools}
+    with compile_limit():  # all the tools share one
+        arguments = {tool.name: _arguments_rule(tool, is_forced) for tool in tools}
     added_tokens = validator.turn_writer.added_tokens
     lark = reply_grammar(reply, lark_of(answer) if answer else None, arguments, added_tokens)
     validator.grammars.vocabulary()  # first, so that a tokenizer's fault is not blamed on a tool
