@@ -44,11 +44,7 @@ class ModelFiles:
             self._read_whole.append(model.adapter.path)
         named = model.adapter.path if model.adapter else self._weights[0]
         # The hub's client keeps a commit's files in snapshots/COMMIT.
-        self._snapshot = None if sources[-1].is_folder else named.parent
-
-    @property
-    def commit(self) -> str | None:
-        return self._snapshot.name if self._snapshot else None
+        self.commit = None if sources[-1].is_folder else named.parent.name
 
     def fingerprint(self) -> str:
         """No folder's name and no date goes into it, so a copy has the same one."""
@@ -65,9 +61,13 @@ class ModelFiles:
 
     def last_change(self) -> float:
         """When a file was last written. A model's first download is no change to it."""
-        if self._snapshot and len(list(self._snapshot.parent.iterdir())) == 1:
-            return 0
-        return max(path.stat().st_mtime for path in [*self._read_whole, *self._weights])
+        paths = [path for path in self._read_whole + self._weights if not _is_first_download(path)]
+        return max((path.stat().st_mtime for path in paths), default=0)
+
+
+def _is_first_download(path: Path) -> bool:
+    snapshots = (folder for folder in path.parents if folder.match("models--*/snapshots"))
+    return any(len(list(folder.iterdir())) == 1 for folder in snapshots)
 
 
 def _existing(sources: list[Source], names: tuple[str, ...]) -> list[Path]:

@@ -77,7 +77,7 @@ class Identity:
             case "format":
                 return "holds the results of two jobs"
             case "commit":
-                return f"was made with --revision {record['commit']}, and the model is at another"
+                return f"was made by another model, or by this at --revision {record['commit']}"
             case "model":
                 return "was made with other weights, or another config, tokenizer or chat template"
             case "options":

@@ -35,7 +35,9 @@ class PromptFile:
         format: str | None = None,
         column: str | None = None,
         template: Template | None = None,
+        is_settled: bool = False,
     ) -> None:
+        """With `is_settled`, stored results show how the file is meant, even if it is unclear."""
         checks.one_of("--format", format or "text", KINDS)
         if column and template:
             raise ValueError("Give --column or --template, which names its own columns.")
@@ -52,9 +54,12 @@ class PromptFile:
             first, second = start[0], start[1] if len(start) > 1 else None
             if self.kind == "table":
                 self.entry, self.table = "row", _find_table(file, first, column, template)
+                if not is_settled:
+                    _require_clear_table(self.table, names_columns=bool(column or template))
+                _warn_of_unused_cells(self.table)
             elif self.kind == "json" and is_document(first, second):
                 self.entry = "element"
-            elif self.kind == "text" and not format:
+            elif self.kind == "text" and not format and not is_settled:
                 self._require_plain_text(file, first, second)
         self.count = self.last_number = 0
         for line in self:
@@ -124,18 +129,25 @@ def _find_table(
         )
     if table.missing_fields:
         refuse_column(table.missing_fields[0], f"its columns are {table.names[:20]}")
+    return table
+
+
+def _require_clear_table(table: Table, names_columns: bool) -> None:
+    """`names_columns` says that the user has chosen them, so the others are only data."""
     if number := table.data_above_header():
         raise ValueError(
             f"row {table.header_row} is its header, but row {number} looks like data. Move the "
             "header to the top, or put a blank row above it if the earlier rows are not prompts."
         )
+    if not names_columns:
+        _refuse_settings(table.unused_columns)
+
+
+def _warn_of_unused_cells(table: Table) -> None:
     if titles := [cell[:40] for row in table.above for cell in row if cell.strip()]:
         logger.warning(f"The header is row {table.header_row}. Not used, above it: {titles[:5]}.")
-    if column is None and template is None:
-        _refuse_settings(table.unused_columns)
     if table.unused_columns:
         logger.warning(f"These columns are not used: {table.unused_columns[:20]}.")
-    return table
 
 
 def _refuse_settings(columns: list[str]) -> None:

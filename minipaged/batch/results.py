@@ -29,8 +29,11 @@ class ResultFile:
     agree, the file is this run's. That takes one byte of memory a line.
     """
 
-    def __init__(self, path: Path, prompts: PromptFile, identity: Identity) -> None:
-        self.path, self._identity = path, identity
+    def __init__(
+        self, path: Path, prompts: PromptFile, identity: Identity, models_date: float = 0
+    ) -> None:
+        """`models_date` stands in for a fingerprint: nothing is added to a file that is older."""
+        self.path, self._identity, self._models_date = path, identity, models_date
         self.is_done = bytearray(prompts.last_number + 1)  # by line number
         path.open("ab").close()  # a path that cannot be written gets no lock file
         with ExitStack() as opened:
@@ -82,10 +85,20 @@ class ResultFile:
         done = (line for line in prompts if self.is_done[line.number])
         if keys != sum(int(self._identity.key(line), 16) for line in done):
             self._refuse("holds results of other prompts, another model or other settings")
+        if sum(self.is_done) < prompts.count:
+            self._require_older_model()
         if text:  # a kill has torn the last record
             os.truncate(self.path, whole_bytes)
         if has_errors:
             _drop_errors(self.path.resolve())
+
+    def _require_older_model(self) -> None:
+        if self._models_date > self.path.stat().st_mtime:
+            raise ValueError(
+                f"The model's files are newer than {self.path}, so another model may have made it. "
+                "It is unchanged: choose another --output. Or, if the model was only copied, renew "
+                f"the date of the results: touch {self.path}"
+            )
 
     def _read_record(self, text: bytes) -> tuple[Json, int]:
         try:

@@ -22,7 +22,6 @@ ADVICE = "Write a column as {name}, JSON as it is, and {{name}} for the text {na
 
 class Template:
     def __init__(self, text: str) -> None:
-        self.text = text
         self._parts: list[tuple[str, bool]] = []  # (text, True), or (a column's name, False)
         end = 0
         for match in BRACES.finditer(text):

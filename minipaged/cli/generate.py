@@ -79,8 +79,12 @@ def generate(
     SamplingParams(**sampling)  # a bad flag should not cost a download
     framing, name = Framing(as_chat, system, template, json_schema), model or DEFAULT_MODEL
     if input_path and output_path and not prompts:
-        file = PromptFile(input_path, encoding, input_format, column, framing.template)
-        if file.kind == "json" and not framing.template:
+        from minipaged.batch.results import first_record
+
+        # A job in format 1 began without some of these checks, and its input cannot be rearranged.
+        is_settled = first_record(output_path).get("format") == 1
+        file = PromptFile(input_path, encoding, input_format, column, framing.template, is_settled)
+        if file.kind == "json" and not framing.template and not is_settled:
             check_openai_entries(file, name, model is not None, framing.flags)
         from minipaged.cli.generate_file import generate_file
 

@@ -25,16 +25,17 @@ def generate_file(prompts: PromptFile, output: Path, framing: Framing, flags: Fl
     first = first_record(output)
     description = open_description(flags.model, flags.engine)
     files = ModelFiles(description, flags.engine.get("tokenizer"))
-    last_change = files.last_change()
+    last_change, models_date = files.last_change(), 0.0
     if is_format_1 := first.get("format") == 1:  # a job ends as it began: chats had this limit too
         sampling = {"max_tokens": FREE_TEXT_TOKENS} | flags.sampling
         flags = dataclasses.replace(flags, sampling=sampling)
         identity = Identity.in_format_1(flags, has_options="options" in first)
-        _require_older(last_change, output)
+        is_pinned = files.commit and files.commit == flags.engine.get("revision")
+        models_date = 0.0 if is_pinned else last_change  # format 1 has no fingerprint
     else:
         identity = Identity.of(flags, files.fingerprint(), files.commit)
 
-    with closing(ResultFile(output, prompts, identity)) as results:
+    with closing(ResultFile(output, prompts, identity, models_date)) as results:
         if is_format_1 and not identity.marks:
             logger.warning(f"{output} is from a release that did not record --dtype or --format.")
         num_before = sum(results.is_done)
@@ -48,16 +49,6 @@ def generate_file(prompts: PromptFile, output: Path, framing: Framing, flags: Fl
     results.require_intact()
     _summarise(prompts, output, sum(results.is_done), num_before)
     return sum(results.is_done) == prompts.count
-
-
-def _require_older(models_last_change: float, output: Path) -> None:
-    """Format 1 has no fingerprint of the model, so dates are all that there is to go by."""
-    if models_last_change > output.stat().st_mtime:
-        raise ValueError(
-            f"The model's files are newer than {output}, so another model may have made it. It is "
-            "unchanged: choose another --output. Or, if the model was only copied, renew the "
-            f"date of the results: touch {output}"
-        )
 
 
 def _summarise(prompts: PromptFile, output: Path, num_done: int, num_before: int) -> None:

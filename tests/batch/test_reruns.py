@@ -182,7 +182,7 @@ def test_a_hub_model_that_has_moved_names_the_revision_that_resumes(run, publish
     publish("a" * 40)
     run("a", model="someone/tiny")
     publish("b" * 40)
-    with pytest.raises(ValueError, match=f"--revision {'a' * 40}"):
+    with pytest.raises(ValueError, match=f"another model, or by this at --revision {'a' * 40}"):
         run("a\nb", model="someone/tiny")
     assert "1 of them" in run("a\nb", "--revision", "a" * 40, model="someone/tiny").stdout
     assert "2 of them" in run("a\nb\nc").stdout  # the same files, in a folder
@@ -219,11 +219,12 @@ def test_each_option_of_the_engine_is_compared_or_may_change():
     assert {field.name for field in dataclasses.fields(EngineConfig)} <= known
 
 
-def write_in_format_1(path, model):
-    """The earliest kind of record, for the prompt "a"."""
-    settings = json.dumps({"max_tokens": 128, "model": model, "revision": None, "tokenizer": None})
-    key = hashlib.blake2b(f"{settings}\n1\na".encode(), digest_size=8).hexdigest()
-    path.write_text(json_lines([{"format": 1, "line": 1, "text": "b", "key": key}]))
+def write_in_format_1(path, model, entry="a", line=1, **flags):
+    """The earliest kind of record."""
+    settings = {"max_tokens": 128, "model": model, "revision": None, "tokenizer": None} | flags
+    hashed = f"{json.dumps(settings)}\n{line}\n{entry}"
+    key = hashlib.blake2b(hashed.encode(), digest_size=8).hexdigest()
+    path.write_text(json_lines([{"format": 1, "line": line, "text": "b", "key": key}]))
     return read(path)[0]
 
 
@@ -237,8 +238,43 @@ def test_format_1_resumes_as_format_1_unless_the_model_is_newer(run, model, tmp_
     assert first == record and second["format"] == 1 and not second.keys() & {"options", "model"}
     assert "did not record" in caplog.text
     retrain(model)
-    with pytest.raises(ValueError, match="model's files are newer"):
-        run("a\nb\nc", model=model, limit=None)
+    append(output, '{"form')
+    os.utime(output, (1e9, 1e9))
+    for _ in range(2):  # the first refusal must not renew the date
+        with pytest.raises(ValueError, match="model's files are newer"):
+            run("a\nb\nc", model=model, limit=None)
+
+
+def test_format_1_that_is_finished_opens_beside_a_newer_copy_of_the_model(run, model, tmp_path):
+    record = write_in_format_1(tmp_path / "out.jsonl", os.path.realpath(model))
+    os.utime(tmp_path / "out.jsonl", (1e9, 1e9))
+    result = run("a", model=model, limit=None)
+    assert result.records == [record] and result.exit_code == 0
+    with pytest.raises(ValueError, match="other prompts"):  # here a new date would not help
+        run("b\nc", model=model, limit=None)
+
+
+TWO_MODELS = [json.dumps(openai_entry(name, prompt="a", model=name)) for name in ("big", "small")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line", "entry"),
+    [
+        ("in.csv", "Saved,today\nid,prompt\n1,a\n2,b", 3, '{"id": "1", "prompt": "a"}'),
+        ("in.csv", "prompt,n\na,1\nb,2", 2, '{"id": null, "prompt": "a"}'),
+        ("in.txt", "a\tb\nc\td", 1, "a\tb"),
+        ("in.jsonl", "\n".join(TWO_MODELS), 1, TWO_MODELS[0]),
+    ],
+    ids=["title", "setting", "tabs", "two models"],
+)
+def test_format_1_resumes_on_an_input_that_a_new_job_would_question(
+    run, tiny_folder, tmp_path, name, content, line, entry
+):
+    with pytest.raises(ValueError, match=r"looks like|two models"):
+        run(content, name=name)
+    model = os.path.realpath(tiny_folder)
+    write_in_format_1(tmp_path / "out.jsonl", model, entry, line, max_tokens=5)
+    assert "2 results, 1 of them" in run(content, name=name).stdout
 
 
 def test_format_1_takes_a_first_download_but_not_a_later_commit(run, publish, tmp_path):
@@ -246,10 +282,29 @@ def test_format_1_takes_a_first_download_but_not_a_later_commit(run, publish, tm
     write_in_format_1(output, "someone/tiny")
     os.utime(output, (1e9, 1e9))
     publish("a" * 40)
-    assert "1 of them" in run("a", model="someone/tiny", limit=None).stdout
+    assert "2 results, 1 of them" in run("a\nb", model="someone/tiny", limit=None).stdout
     publish("b" * 40)
+    os.utime(output, (1e9, 1e9))
     with pytest.raises(ValueError, match="model's files are newer"):
-        run("a", model="someone/tiny", limit=None)
+        run("a\nb\nc", model="someone/tiny", limit=None)
+
+
+def test_format_1_takes_any_download_of_the_commit_that_it_names(run, publish, tmp_path):
+    write_in_format_1(tmp_path / "out.jsonl", "someone/tiny", revision="a" * 40, max_tokens=5)
+    os.utime(tmp_path / "out.jsonl", (1e9, 1e9))
+    publish("a" * 40)
+    publish("b" * 40)
+    assert "2 results" in run("a\nb", "--revision", "a" * 40, model="someone/tiny").stdout
+
+
+def test_a_first_download_hides_no_change_to_a_folder_and_is_none_itself(publish, model):
+    def last_change(name, tokenizer):
+        return fingerprint.ModelFiles(Pretrained.open(name, None, False), tokenizer).last_change()
+
+    publish("a" * 40)
+    for path in model.iterdir():
+        os.utime(path, (1e9, 1e9))
+    assert last_change("someone/tiny", str(model)) == last_change(model, "someone/tiny") == 1e9
 
 
 def test_a_failed_entry_in_openais_format_has_one_record_until_it_succeeds(run, tmp_path):
