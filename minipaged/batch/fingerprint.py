@@ -55,7 +55,7 @@ class ModelFiles:
         tensors = [
             f"{name} {_hash_tensor(read(), self._model.config.vocab_size)}"
             for path in self._weights
-            for name, read in open_tensors(path).items()
+            for name, read in open_tensors(path, may_map=True).items()
         ]
         return hashlib.sha256("\n".join(parts + sorted(tensors)).encode()).hexdigest()[:16]
 

@@ -59,6 +59,10 @@ class Identity:
         """It knows a model only by its name. Its earliest files have no `options` either."""
         name = os.path.realpath(flags.model) if os.path.isdir(flags.model) else flags.model
         settings = flags.settings() | {"model": name}
+        # Its releases ignored some of the model's settings, which one must now turn off to go on.
+        overrides = EngineConfig(**flags.engine).override_generation_config
+        if all(value is None for value in overrides.values()):
+            settings.pop("override_generation_config", None)
         settings |= {name: flags.engine.get(name) for name in ("revision", "tokenizer")}
         options = flags.number_formats() | {"max_model_len": flags.engine.get("max_model_len")}
         if not has_options:  # that release lacked these flags, so a run with one is another job

@@ -33,7 +33,8 @@ def _properties(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schema, and those that it refers to or combines, as pydantic's do."""
-    found, waiting = {}, [schema]
+    found: dict[int, dict[str, Any]] = {}
+    waiting = [schema]
     while waiting and len(found) < MOST_BRANCHES:
         each = waiting.pop()
         if isinstance(each, dict) and id(each) not in found:  # references may form a circle

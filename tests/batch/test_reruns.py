@@ -245,6 +245,14 @@ def test_format_1_resumes_as_format_1_unless_the_model_is_newer(run, model, tmp_
             run("a\nb\nc", model=model, limit=None)
 
 
+def test_format_1_resumes_with_a_setting_of_the_model_turned_off(run, model, tmp_path):
+    write_in_format_1(tmp_path / "out.jsonl", os.path.realpath(model), max_tokens=5)
+    flag = "--override-generation-config"
+    with pytest.raises(ValueError, match="other settings"):
+        run("a\nb", flag, '{"no_repeat_ngram_size": 2}', model=model)
+    assert "2 results, 1 of them" in run("a\nb", flag, '{"num_beams": null}', model=model).stdout
+
+
 def test_format_1_that_is_finished_opens_beside_a_newer_copy_of_the_model(run, model, tmp_path):
     record = write_in_format_1(tmp_path / "out.jsonl", os.path.realpath(model))
     os.utime(tmp_path / "out.jsonl", (1e9, 1e9))
