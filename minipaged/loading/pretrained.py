@@ -56,9 +56,10 @@ class Pretrained:
         if adapter and base is not adapter.source:  # the user has not named the base
             with explain_failure(base_refusal(adapter)):
                 pretrained = cls._from_files(base, model_impl)
-            if adapter.source.has("config.json"):
-                own = text_config(_read_config(adapter.source))
-                require_same_config(adapter, own, pretrained.config)
+            own = adapter.source
+            # Some repositories keep a copy of the adapter's options under this name.
+            if own.has("config.json") and "model_type" in own.json("config.json"):
+                require_same_config(adapter, text_config(_read_config(own)), pretrained.config)
         else:
             pretrained = cls._from_files(base, model_impl)
         if adapter:

@@ -258,6 +258,18 @@ def test_what_cannot_be_merged_is_refused_by_name(adapted, tmp_path, changes, pr
         harsh_llm(tmp_path / "adapter")
 
 
+def test_what_trainers_note_beside_an_adapter_changes_nothing(adapted, tmp_path):
+    path = tmp_path / "adapter" / "adapter_config.json"
+    edit_json(path, unsloth_training_method="qlora", unsloth_load_in_4bit=True)
+    edit_json(path, corda_config={"corda_method": "ipm"})  # left when PEFT converts to plain LoRA
+    assert_loads_as(path.parent, adapted)
+
+
+def test_a_config_that_describes_no_model_is_not_compared_with_the_bases(adapted, tmp_path):
+    shutil.copy(tmp_path / "adapter" / "adapter_config.json", tmp_path / "adapter" / "config.json")
+    assert_loads_as(tmp_path / "adapter", adapted)
+
+
 def test_an_unknown_option_that_is_off_changes_nothing(adapted, tmp_path):
     edit_json(tmp_path / "adapter" / "adapter_config.json", use_novelty=False, novel_config=None)
     assert_loads_as(tmp_path / "adapter", adapted)

@@ -14,10 +14,11 @@ from minipaged.loading.weight_files import WeightFiles
 # the adapted layer may be more than one matrix, or its tensors may mean something else.
 KNOWN_OPTIONS = re.compile(
     r"(alpha|layers|rank)_pattern|(exclude|target)_modules|(peft|task)_type|auto_mapping|bias|r"
-    r"|base_model_name_or_path|ensure_weight_tying|eva_config|fan_in_fan_out|inference_mode"
+    r"|base_model_name_or_path|ensure_weight_tying|fan_in_fan_out|inference_mode"
     r"|init_lora_weights|layers_to_transform|lora_alpha|lora_dropout|megatron_core|modules_to_\w+"
     r"|peft_version|qalora_group_size|revision|runtime_config|use_dora|use_rslora"
-    r"|target_modules_to_tie"
+    r"|target_modules_to_tie|unsloth_(training_method|load_in_4bit)"
+    r"|(astra|corda|eva|loftq|lora_ga)_config"  # they only tune `init_lora_weights`
 )
 # The others, such as PiSSA, change the base weights before training.
 PLAIN_INITIALISATIONS = [True, False, "gaussian", "eva", "orthogonal"]
