@@ -32,5 +32,9 @@ def text_name(name: str) -> str | None:
 
 
 def keep_text_model(checkpoint: Checkpoint) -> None:
-    readers = checkpoint.readers.items()
-    checkpoint.readers = {new: reader for name, reader in readers if (new := text_name(name))}
+    readers, checkpoint.readers = checkpoint.readers, {}
+    for name, reader in readers.items():
+        if new := text_name(name):
+            checkpoint.readers[new] = reader
+            if new != name and "lm_head" not in new:
+                checkpoint.full_names[new] = f"model.{new}"

@@ -13,10 +13,11 @@ SAMPLE_SIZE = 16  # numbers of each tensor. Comparing them all would read the mo
 
 
 def require_same_weights(source: Source, files: WeightFiles) -> None:
+    samples = {path: _samples(path) for path in files.paths if files.pickles}
     for pickle in files.pickles:
         pickled = _samples(pickle)
-        for path in files.paths if pickled else []:
-            for name, ours in _samples(path).items():
+        for path, tensors in samples.items():
+            for name, ours in tensors.items():
                 if name in pickled and not _are_alike(ours, pickled[name]):
                     refuse_two_saves(source, path.name, f"{pickle.name}, whose {name} differs")
 
@@ -34,5 +35,8 @@ def _sample(numbers: Tensor) -> Tensor:
 
 
 def _are_alike(one: Tensor, other: Tensor) -> bool:
-    """Either may have been rounded to fewer bits."""
+    """Either may have been rounded to fewer bits, or each in its own way."""
+    if {one.dtype, other.dtype} == {torch.bfloat16, torch.float16} and one.shape == other.shape:
+        one, other = one.half().float(), other.half().float()  # float16 has the smaller range
+        return torch.allclose(one, other, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-7)
     return torch.equal(one.to(other.dtype), other) or torch.equal(other.to(one.dtype), one)

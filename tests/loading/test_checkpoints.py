@@ -254,6 +254,20 @@ def test_a_pickle_beside_safetensors_must_be_the_same_model(folder, zipped):
         harsh_llm(folder)
 
 
+def test_two_formats_may_have_been_rounded_differently(folder):
+    tensors = tiny_model("llama").state_dict()
+    pickled = {name: tensor.half() for name, tensor in tensors.items()}
+    save_file(
+        {name: each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors"
+    )
+    torch.save(pickled, folder / "pytorch_model.bin")
+    harsh_llm(folder)
+    pickled["model.norm.weight"] *= 1.02
+    torch.save(pickled, folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"two checkpoints.*whose norm\.weight differs"):
+        harsh_llm(folder)
+
+
 def test_what_older_tools_leave_behind_does_no_harm(folder, warnings):
     model = load_reference(folder)
     (folder / "model.safetensors").unlink()
@@ -334,6 +348,23 @@ def test_a_multimodal_checkpoint_with_a_tied_head(family, tmp_path):
         row[token].logprob for token, row in [*zip(prompt, result.prompt_logprobs, strict=True)][1:]
     ]
     assert ours == pytest.approx(logprobs[range(8), prompt[1:]].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3"])
+def test_an_unread_tensor_of_a_multimodal_checkpoints_decoder_is_refused(family, tmp_path):
+    tiny_multimodal(family).save_pretrained(tmp_path)
+    extra = {"language_model.model.embed_norm.weight": torch.ones(3)}
+    edit_weights(tmp_path, lambda tensors: tensors.update(extra))
+    with pytest.raises(ValueError, match=r"no place for these tensors.*embed_norm"):
+        harsh_llm(tmp_path, skip_tokenizer_init=True)
+
+
+def test_gemma_4_stores_projections_that_its_sharing_layers_never_use(tmp_path):
+    model = tiny_multimodal("gemma4")
+    model.save_pretrained(tmp_path)
+    extra = {"model.language_model.layers.2.self_attn.k_proj.weight": torch.ones(32, 72)}
+    edit_weights(tmp_path, lambda tensors: tensors.update(extra))
+    assert_loads_as(tmp_path, model)
 
 
 def test_each_layer_of_gemma_4_has_a_cache_of_its_own_size():
