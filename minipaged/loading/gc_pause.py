@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 MANY_OBJECTS = 50_000
+FROZEN_BY_PYTHON = 1_000  # 3.12 starts with a few hundred. A program's own freeze takes thousands.
 
 
 @contextmanager
@@ -17,7 +18,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_count()[0] > MANY_OBJECTS > gc.get_freeze_count():  # a caller's freeze stays
+        if gc.get_count()[0] > MANY_OBJECTS and gc.get_freeze_count() < FROZEN_BY_PYTHON:
             # This makes them old without a search. As young ones, they would get two more.
             gc.freeze()
             gc.unfreeze()

@@ -52,6 +52,19 @@ def test_the_collector_is_left_as_it_was_found():
         gc.enable()
 
 
+def test_what_a_small_program_has_frozen_stays_frozen():
+    program = """
+import gc
+from minipaged.loading.gc_pause import collector_paused
+gc.freeze()
+frozen = gc.get_freeze_count()
+with collector_paused():
+    objects = [[] for _ in range(10**5)]
+print(gc.get_freeze_count() > frozen / 2)
+"""
+    assert run_python("-c", program).stdout == "True\n"
+
+
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.bfloat16, torch.float32]], ids=str)
 def test_stacking_keeps_every_bit(dtypes):
     matrices = [torch.randn(8, 3).to(dtype).T for dtype in dtypes]
