@@ -1,12 +1,15 @@
 """The `SamplingParams` of a caller who gives none: what the generation config asks for."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minipaged import checks
 from minipaged.checks import summarise
 from minipaged.loading.generation_config import (
+    PROCESSED,
     SAMPLING,
     how_to_turn_off,
     is_on,
@@ -22,15 +25,19 @@ FIELDS = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
-# These have no field, so Transformers' own logits processors apply them, in its order.
-PROCESSED = (
-    "sequence_bias",
-    "no_repeat_ngram_size",
-    "bad_words_ids",
-    "min_length",
-    "forced_bos_token_id",
-    "suppress_tokens",
-)
+
+
+@dataclass(frozen=True)
+class DefaultProcessor:
+    """One of Transformers' logits processors, which the caller did not ask for."""
+
+    processor: LogitsProcessor
+    ignores_history: bool  # then the request may speculate
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """It gives way where it would ban every token that the caller's constraint allows."""
+        processed = self.processor(input_ids, scores.clone())
+        return torch.where(processed.isneginf().all(), scores, processed)
 
 
 def default_params(pretrained: Pretrained, device: torch.device) -> SamplingParams:
@@ -49,8 +56,9 @@ def default_params(pretrained: Pretrained, device: torch.device) -> SamplingPara
                     settings.setdefault("max_tokens", max(least, SamplingParams.max_tokens or 0))
                 SamplingParams(**settings)
             elif name in PROCESSED and _applies(config, name, end_token_ids):
-                processors.append(_processor(name, value, end_token_ids, device))
-                _try_out(processors[-1], pretrained.config.vocab_size, device)
+                processor = _processor(name, value, end_token_ids, device)
+                _try_out(processor, pretrained.config.vocab_size, device)
+                processors.append(DefaultProcessor(processor, name == "suppress_tokens"))
         except Exception as error:
             raise ValueError(
                 f"The {name} of the model's generation config is bad ({summarise(error)}). "

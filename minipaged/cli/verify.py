@@ -80,7 +80,7 @@ def check_parity(
     with_defaults: bool = False,
 ) -> None:
     """Print the verdict. Closes `llm`."""
-    from minipaged.loading.generation_config import CHANGE_LOGITS, is_on, with_settings
+    from minipaged.loading.generation_config import CHANGE_LOGITS, with_settings
     from minipaged.parity import first_difference, reference_greedy
     from minipaged.text.token_texts import token_text
 
@@ -93,8 +93,8 @@ def check_parity(
     reference = _swap_for_reference(llm, model, config.revision)
     generation = with_settings(reference.generation_config, config.override_generation_config)
     reference.generation_config = generation
-    names = [name for name in CHANGE_LOGITS if with_defaults and is_on(generation, name)]
-    options = {name: getattr(generation, name) for name in names}
+    settings = {name: getattr(generation, name) for name in CHANGE_LOGITS if with_defaults}
+    options = {name: value for name, value in settings.items() if value not in (None, [], {})}
     ties = failures = 0
     for result in results:
         (ours,) = result.outputs

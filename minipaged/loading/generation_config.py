@@ -14,9 +14,7 @@ FILENAME = "generation_config.json"
 
 # These are honoured: see api/defaults.py.
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # and their defaults
-CHANGE_LOGITS = (
-    "repetition_penalty",
-    "min_new_tokens",
+PROCESSED = (  # by Transformers' own logits processors, in its order
     "sequence_bias",
     "no_repeat_ngram_size",
     "bad_words_ids",
@@ -24,6 +22,7 @@ CHANGE_LOGITS = (
     "forced_bos_token_id",
     "suppress_tokens",
 )
+CHANGE_LOGITS = ("repetition_penalty", "min_new_tokens", *PROCESSED)
 HONOURED = {*SAMPLING, *CHANGE_LOGITS, "do_sample", "max_new_tokens", "stop_strings"}
 # These change no token. They say how Transformers computes, what it returns, or where it cuts an
 # answer off, or they only tune a setting that is refused.
@@ -85,6 +84,8 @@ def is_on(generation_config: Any, name: str) -> bool:
     if name.endswith("_token_id"):  # here 0 is a token
         return value is not None
     if name in NEED_SAMPLING and not generation_config.do_sample:
+        return False
+    if name == "penalty_alpha" and generation_config.do_sample:  # it tunes contrastive search
         return False
     return bool(value) and not (value == 1 and name in (*OFF_AT_ONE, "repetition_penalty"))
 

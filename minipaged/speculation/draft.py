@@ -67,8 +67,10 @@ class Proposer(Hashable, Protocol):
 
 def room_for_draft(choice: Choice) -> int:
     """The most tokens that may be guessed for it."""
-    # A user's logits processor may have state, so it must not see tokens that get rejected.
-    if not choice.num_generated or choice.request.params.logits_processors:
+    # A logits processor may have state, so it must not see tokens that get rejected.
+    processors = choice.request.params.logits_processors or ()
+    may_guess = all(getattr(each, "ignores_history", False) for each in processors)
+    if not (choice.num_generated and may_guess):
         return 0
     return choice.request.max_length - len(choice.sequence) - 1  # the step draws one token more
 

@@ -1,5 +1,6 @@
 """Each setting of a generation config gives Transformers' tokens, or is refused."""
 
+import dataclasses
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from support.checkpoints import edit_json
 from support.commands import invoke
 from support.harness import generate, harsh_llm
 from support.servers import gated_server
+from support.speculating import speculating_llm
 from support.tiny import VOCAB_SIZE, byte_tokenizer, random_ids
 
 LENGTH = 40
@@ -82,6 +84,27 @@ def test_settings_together_and_with_speculation(folder, plain):
     configure(folder, **settings | {"min_length": 30, "no_repeat_ngram_size": 2})
     ours = our_tokens(folder, speculative_config={"method": "ngram"})
     assert ours == transformers_tokens(folder)
+
+
+def test_suppressed_tokens_leave_speculation_on(folder):
+    """Gemma 4 Unified has some."""
+    configure(folder, suppress_tokens=[*range(3, VOCAB_SIZE)])
+    llm = speculating_llm(folder)
+    assert generate(llm, [7], None).token_ids == transformers_tokens(folder)[0]
+    assert llm.engine.stats().draft_tokens > 0
+
+
+def test_a_ban_gives_way_where_a_constraint_allows_nothing_else(folder):
+    configure(folder, no_repeat_ngram_size=2, min_length=LENGTH, eos_token_id=1)
+    llm = harsh_llm(folder)
+    params = llm.get_default_sampling_params()
+    params = dataclasses.replace(params, structured_outputs={"choice": ["banana"]})
+    assert generate(llm, "Hi", params).text == "banana"
+
+
+def test_sampling_turns_contrastive_search_off(folder):
+    configure(folder, do_sample=True, top_k=1, penalty_alpha=0.6)
+    assert our_tokens(folder) == transformers_tokens(folder)
 
 
 def test_what_changes_no_token_is_accepted(folder, plain):
@@ -160,6 +183,13 @@ def test_a_setting_reaches_chats_commands_files_and_the_server(folder, tmp_path)
         server.gate.set()
         answer = json.loads(server.call("/v1/chat/completions", {"messages": hello}).text)
     assert answer["choices"][0]["message"]["content"] == "zzz"
+
+
+def test_verify_knows_that_min_new_tokens_replaces_min_length(folder):
+    configure(folder)
+    end = generate(harsh_llm(folder), "Hi", None).token_ids[2]
+    configure(folder, eos_token_id=end, min_new_tokens=0, min_length=20)
+    assert "1 of 1 answers equal" in invoke("verify", folder, "--prompt", "Hi").stdout
 
 
 def test_verify_applies_the_settings_on_both_sides(folder, monkeypatch):
