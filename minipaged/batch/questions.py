@@ -8,7 +8,7 @@ from minipaged.api.chat import prepare_turn
 from minipaged.batch.entry_fields import PROMPT_FIELDS, SAMPLING_FIELDS, TOOL_FIELDS
 from minipaged.batch.framing import Framing
 from minipaged.engine.validator import Validator
-from minipaged.sampling.params import SamplingParams, with_implied_temperature
+from minipaged.sampling.params import SamplingParams, with_implied_settings
 from minipaged.sampling.structured import with_response_format
 from minipaged.text.control_tokens import ControlTokens, encode_shielded
 from minipaged.text.reply_format import ReplyFormat
@@ -63,7 +63,7 @@ class QuestionReader:
 
     def settings(self, own: Json) -> Json:
         """An entry's, over the flags."""
-        return with_implied_temperature(self.validator.default_params, self.flags | own)
+        return with_implied_settings(self.validator.default_params, self.flags | own)
 
     def default_length(self, has_an_end: bool) -> int:
         """A turn of a chat has an end, and so has an answer to a schema."""

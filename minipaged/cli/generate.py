@@ -14,7 +14,7 @@ from minipaged.batch.prompts import PromptFile
 from minipaged.cli.options import Model, engine_flags, sampling_flags
 from minipaged.cli.speculation import open_description, with_default_speculation
 from minipaged.config import DEFAULT_MODEL
-from minipaged.sampling.params import SamplingParams, with_implied_temperature
+from minipaged.sampling.params import SamplingParams, with_implied_settings
 
 if TYPE_CHECKING:
     from minipaged.api.llm import LLM
@@ -170,7 +170,7 @@ def load(
 
     llm = LLM(model, **engine)
     defaults = llm.get_default_sampling_params()
-    return llm, dataclasses.replace(defaults, **with_implied_temperature(defaults, sampling))
+    return llm, dataclasses.replace(defaults, **with_implied_settings(defaults, sampling))
 
 
 def _ask() -> str:

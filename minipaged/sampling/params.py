@@ -113,13 +113,18 @@ class BeamSearchParams:
         checks.check_options(self)
 
 
-def with_implied_temperature(defaults: SamplingParams, settings: dict[str, Any]) -> dict[str, Any]:
-    """For flags, files and HTTP: on a greedy model, a setting that needs sampling turns it on."""
+def with_implied_settings(defaults: SamplingParams, settings: dict[str, Any]) -> dict[str, Any]:
+    """For flags, files and HTTP, whose settings are laid over the model's defaults."""
+    implied: dict[str, Any] = {}
     asks_for_samples = any(
         settings.get(name) not in (None, *neutral) for name, neutral in NEUTRAL.items()
     )
-    is_implied = defaults.temperature == 0 and asks_for_samples
-    return {"temperature": 1.0, **settings} if is_implied else settings
+    if defaults.temperature == 0 and asks_for_samples:
+        implied["temperature"] = 1.0
+    limit = settings.get("max_tokens")
+    if isinstance(limit, int) and 0 < limit < defaults.min_tokens:
+        implied["min_tokens"] = limit
+    return implied | settings
 
 
 def _as_list(name: str, items: Any) -> list[Any]:

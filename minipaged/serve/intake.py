@@ -13,7 +13,7 @@ from minipaged import checks
 from minipaged.api.chat import Turn, prepare_turn
 from minipaged.engine.choices import Request
 from minipaged.engine.validator import PromptTooLongError, Validator
-from minipaged.sampling.params import SamplingParams, with_implied_temperature
+from minipaged.sampling.params import SamplingParams, with_implied_settings
 from minipaged.sampling.structured import with_response_format
 from minipaged.serve import limits, protocol
 from minipaged.serve.answers import Answers
@@ -156,7 +156,7 @@ class Intake:
             asked.response_format, asked.structured_outputs
         )
         defaults = self.validator.default_params
-        return dataclasses.replace(defaults, **with_implied_temperature(defaults, given))
+        return dataclasses.replace(defaults, **with_implied_settings(defaults, given))
 
     def _prompts(self, asked: protocol.Completion, params: SamplingParams) -> list[Json]:
         prompt, validator = asked.prompt, self.validator

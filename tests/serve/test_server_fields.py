@@ -244,3 +244,10 @@ def test_the_generation_configs_stop_strings_apply_unless_a_request_has_its_own(
     with gated_server(tiny_folder, override_generation_config={"stop_strings": ["zz"]}) as server:
         server.gate.set()
         assert (text(), text(stop="a")) == ("", "zzzz")
+
+
+def test_a_short_request_overrules_the_generation_configs_least_length(tiny_folder):
+    with gated_server(tiny_folder, override_generation_config={"min_new_tokens": 5}) as server:
+        server.gate.set()
+        reply = server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
+        assert json.loads(reply.text)["usage"]["completion_tokens"] == 1
