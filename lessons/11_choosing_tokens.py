@@ -663,7 +663,7 @@ report(masked)
 # not its tokens, so the matcher is still right when the sequence returns.
 
 # %%
-learn.show_source("minipaged.sampling.constraint:Constraint.advance", "self._matcher =", "is_error")
+learn.show_source("minipaged.sampling.constraint:Constraint.advance", "self._matcher =", "if not")
 
 # %% [markdown]
 # Here is the engine with a schema for the city. We also send it the lighthouse story, with no

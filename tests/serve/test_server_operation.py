@@ -85,7 +85,7 @@ def test_a_line_for_each_request(server, stream):
         ("completions", SHORT | {SECRET: 1}, "... is not supported"),
         ("responses", {"input": [{"type": {"text": f"it's {SECRET}"}}]}, "has the type"),
         ("chat/completions", CHAT | {"tools": [{"type": SECRET}]}, "type must be 'function'"),
-        ("chat/completions", CHAT | {"tools": [BAD_TOOL]}, "Tool 'f': The constraint cannot"),
+        ("chat/completions", CHAT | {"tools": [BAD_TOOL]}, "Tool 'f': The schema is not valid"),
         (f"{KEY}?prompt=xyzzy", {}, "Not Found"),
     ],
     ids=range(18),
