@@ -27,6 +27,7 @@ T = TypeVar("T")
 MOST_IDLE_WORKERS = 4
 WATCH_SECONDS = 0.02  # between two looks at a busy worker's processor time
 ORPHAN_SECONDS = 300  # of wall time for a job, in case the process that watches it has been killed
+GREETING = "The worker's id is"
 
 
 class OutOfTimeError(ValueError):
@@ -105,14 +106,15 @@ class _Worker:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
-        try:
-            assert self.process.stdout
-            # It sends its id, because on Windows `self.process` may be only a launcher.
-            self._python = psutil.Process(pickle.load(self.process.stdout))
-        except (EOFError, pickle.UnpicklingError):
-            self.process.kill()
-            self.process.communicate()
-            raise RuntimeError(f"`{sys.executable} -m {__name__}` did not start.") from None
+        assert self.process.stdout
+        for line in self.process.stdout:  # a `sitecustomize` or a `.pth` file may print first
+            if line.startswith(GREETING.encode()):
+                # It sends its id, because on Windows `self.process` may be only a launcher.
+                self._python = psutil.Process(int(line.split()[-1]))
+                return
+        self.process.kill()
+        self.process.communicate()
+        raise RuntimeError(f"`{sys.executable} -m {__name__}` did not start.")
 
     def call(self, function: Any, arguments: Any, seconds: float) -> tuple[Any, str | None]:
         start, is_over, is_late = self._seconds_used(), threading.Event(), threading.Event()
@@ -173,9 +175,9 @@ if hasattr(os, "register_at_fork"):  # two processes must not write into one pip
 def _work() -> None:
     """The worker's program. It ends with an EOFError when its parent closes the pipe, or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches this process too
+    print(f"\n{GREETING} {os.getpid()}", flush=True)
     jobs, replies = sys.stdin.buffer, sys.stdout.buffer
-    pickle.dump(os.getpid(), replies)
-    replies.flush()
+    sys.stdout = sys.stderr  # nothing but replies may follow
     while True:
         start, result, error = time.process_time(), None, None
         function, arguments = pickle.load(jobs)

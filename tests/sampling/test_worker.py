@@ -1,5 +1,6 @@
 """Jobs in another process, and their limit on processor time."""
 
+import functools
 import os
 import re
 import time
@@ -45,6 +46,13 @@ def test_a_worker_that_dies_is_replaced():
     psutil.Process(pid).kill()
     worker._idle[-1].process.wait()
     assert run(os.getpid) != pid
+
+
+def test_what_a_worker_prints_is_not_taken_for_a_reply(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    worker._close_idle_workers()
+    assert run(functools.partial(print, flush=True), "Hello") is None
 
 
 @pytest.mark.posix
