@@ -65,6 +65,10 @@ def of_format(name):
     return STRING | {"format": name}
 
 
+def measure(key, *units):
+    return closed(**{key: NULL}, unit={"enum": units}) | {"required": [key]}
+
+
 def when(tag, then):
     return {"if": {"properties": {"tag": {"const": tag}}}, "then": then}
 
@@ -87,6 +91,11 @@ ENFORCED_BY_THE_MASK = {
     "JavaScript": (pattern(r"^[\w-.]\<{a}[^]\ud83d\ude00$"), ["-<{a}\n😀"], ["!<{a}\n😀"]),
     "Python": (pattern(r"\A(?P<x>[]a]){,2}\Z"), ["", "]a"], ["aaa"]),
     "a dot": (pattern("^.$"), ["é"], ["\r", "\n"]),
+    "a dot for any character": (pattern("(?s)^.(?-s:.).$"), ["\na\n"], ["a\na"]),
+    "such a dot in one group": (pattern("^(?s:(.).).$"), ["\n\na"], ["aa\n"]),
+    "POSIX classes": (pattern("^[[:alpha:]_][^[:punct:][:space:]]$"), ["a1"], ["1a", "a]", "a "]),
+    "a space in a count": (pattern("^a{1, 2}$"), ["a", "aa"], ["aaa", "a{1, 2}"]),
+    "empty lists": ({"allOf": [], "prefixItems": [], "items": False}, [[]], [[1]]),
     "an unknown format": (of_format("colour"), ["teal"], [1]),
     "dates": (of_format("date"), ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29"]),
     "times": (of_format("date-time"), ["2024-02-29T10:00:59Z"], ["2024-01-01T10:00:60Z"]),
@@ -95,6 +104,11 @@ ENFORCED_BY_THE_MASK = {
         ABC | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         [A, B],
         [{}, AB],
+    ),
+    "an optional choice is no tag": (
+        {"oneOf": [measure("a", "m", "km"), measure("b", "g", "kg")]},
+        [A, B, A | {"unit": "km"}],
+        [A | {"unit": "kg"}],
     ),
     "overlapping numbers": (INTEGER | {"oneOf": [{"minimum": 2}, {"maximum": 3}]}, [1, 4], [2, 3]),
     "not a value": ({"not": {"enum": ["ab", 3, None]}}, ["a", "abc", 2, True], ["ab", 3, None]),
@@ -179,6 +193,14 @@ def test_schemas_as_people_write_them(name):
         assert judge.mask_allows(text) == (name in LEFT_TO_THE_CHECK), text
 
 
+@pytest.mark.parametrize("keywords", [*itertools.permutations(["properties", "allOf", "anyOf"])])
+def test_properties_come_in_the_order_in_which_they_are_written(keywords):
+    schema = {k: {k: NULL} if k == "properties" else [{"properties": {k: NULL}}] for k in keywords}
+    judge = Judge(schema)
+    for order in itertools.permutations(keywords):
+        assert judge.mask_allows(as_text(dict.fromkeys(order))) == (order == keywords)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_the_check_agrees_with_another_validator_and_the_mask_loses_no_answer(seed):
     rng, num_invalid, num_masked = random.Random(seed), 0, 0
@@ -219,8 +241,13 @@ class Truck(Strict):
 Vehicle = Annotated[Bus | Truck, pydantic.Field(discriminator="kind")]
 
 
+class Van(Strict):
+    kind: Literal["van", "minivan"] = "van"
+
+
 class Trip(Strict):
     vehicle: Vehicle
+    spare: Annotated[Bus | Van, pydantic.Field(discriminator="kind")]
     day: datetime.date
     start: datetime.datetime
     ticket: pydantic.UUID4

@@ -49,19 +49,29 @@ class Logic:
 
     def members(self, *schemas: Schema) -> list[dict[str, Any]]:
         """These schemas, and all that their `$ref` and `allOf` bring in, in the author's order."""
-        members, seen = [], set()
+        return [member for member, union in self.parts(*schemas) if union is None]
+
+    def parts(self, *schemas: Schema) -> list[tuple[dict[str, Any], str | None]]:
+        """Each member with None, and again with each of its unions' keywords.
+
+        A member stands where its `properties` do, as an answer's keys will come in this order.
+        """
+        parts: list[tuple[dict[str, Any], str | None]] = []
+        seen = set()
 
         def add(schema: Schema) -> None:
             if schema is False:
-                members.append(NOTHING)
+                parts.append((NOTHING, None))
             if isinstance(schema, bool) or id(schema) in seen:
                 return
             seen.add(id(schema))
             if "properties" not in schema:
-                members.append(schema)
+                parts.append((schema, None))
             for keyword, value in schema.items():
                 if keyword == "properties":
-                    members.append(schema)
+                    parts.append((schema, None))
+                elif keyword in ("anyOf", "oneOf"):
+                    parts.append((schema, keyword))
                 elif keyword == "$ref":
                     add(self.target(value))
                 elif keyword == "allOf":
@@ -70,8 +80,8 @@ class Logic:
 
         for schema in schemas:
             add(schema)
-        self._spend(1 + len(members))
-        return members
+        self._spend(1 + len(parts))
+        return parts
 
     def _spend(self, steps: int) -> None:
         self._steps_left -= steps
@@ -110,12 +120,17 @@ class Logic:
         )
 
     def tag_of(self, branches: list[Schema]) -> str | None:
-        """A property whose value says which branch an object belongs to, as pydantic's tags do."""
+        """A property whose value says which branch an object belongs to, as pydantic's tags do.
+
+        Every answer will have it. So if it is optional, it must leave the model nothing to invent.
+        """
         kinds = [each for each in map(self.members, branches) if "object" in types_of(each)]
         for key in listed_keys(kinds[0]) if len(kinds) > 1 else ():
             tags = [self.values(*(schema_of_key(each, key) for each in kind)) for kind in kinds]
             texts = [text for each in tags for text in each or ()]
-            if all(tags) and len(set(texts)) == len(texts):
+            is_required = all(key in required_keys(kind) for kind in kinds)
+            is_constant = len(texts) == len(kinds)
+            if all(tags) and len(set(texts)) == len(texts) and (is_required or is_constant):
                 return key
         return None
 

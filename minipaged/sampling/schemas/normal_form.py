@@ -149,6 +149,9 @@ def _in_new_words(old: dict[str, Any]) -> dict[str, Any]:
             new["prefixItems"] = prefix
         if "additionalItems" in new:
             new["items"] = new["additionalItems"]
+    for keyword in ("allOf", "prefixItems"):  # harmless if empty, but the validator refuses it
+        if new.get(keyword) == []:
+            del new[keyword]
     if isinstance(new.get("dependencies"), dict):
         for name, needed in new["dependencies"].items():
             needed = [needed] if isinstance(needed, str) else needed

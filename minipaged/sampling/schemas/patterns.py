@@ -1,7 +1,7 @@
 """A schema's regular expressions, which are JavaScript's, or Python's from pydantic."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 ANY_TEXT = r"[\s\S]*"
 
@@ -13,26 +13,58 @@ _TOKEN = re.compile(
     rf"""{_ESCAPE}
       | \[\^\](?=[*+?{{)$]|\Z) | \[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]  # a class
       | \(\?(?:P=\w+\)|<?[=!]|P?<\w+>|[a-zA-Z-]*[:)])  # a group's opening, or flags
-      | \{{(?:\d+|\d*,\d+|\d+,)\}} | .""",
+      | \{{[ ]*(?:\d*[ ]*,[ ]*\d+|\d+[ ]*,?)[ ]*\}}  # a count
+      | .""",
     re.VERBOSE | re.DOTALL,
 )
 _CLASS_MEMBER = re.compile(rf"{_ESCAPE} | \[:\w+:\] | .", re.VERBOSE | re.DOTALL)
-_STANDS_FOR_MANY = re.compile(r"\\[dDsSwWpP]")
+_STANDS_FOR_MANY = re.compile(r"\\[dDsSwWpP]|\[:")
+_FLAGS = re.compile(r"\(\?(?P<on>[a-zA-Z]*)-?(?P<off>[a-zA-Z]*)[:)]")
 _LOOK_AROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _BACK_REFERENCE = re.compile(r"\\[1-9k]|\(\?P=")
 _ONE_CHARACTER = re.compile(r"\[.*|\\[dDsSwWnrt]|\\[^A-Za-z0-9]|[^\\^$.|?*+(){}]", re.DOTALL)
+# Pydantic and llguidance know these, but the validator would read `[:alpha:]` letter by letter.
+_POSIX_CLASSES = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:ascii:]": r"\x00-\x7f",
+    "[:blank:]": r" \t",
+    "[:cntrl:]": r"\x00-\x1f\x7f",
+    "[:digit:]": "0-9",
+    "[:graph:]": r"!-\x7e",
+    "[:lower:]": "a-z",
+    "[:print:]": r" -\x7e",
+    "[:punct:]": r"!-/:-@\x5b-`\x7b-\x7e",
+    "[:space:]": r" \t-\r",
+    "[:upper:]": "A-Z",
+    "[:word:]": "0-9A-Za-z_",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
 
 
 def portable(pattern: str) -> str:
     """The same pattern, in a spelling that the validator and llguidance both read."""
-    return "".join(map(_portable_token, _TOKEN.findall(pattern)))
+    return "".join(map(_portable_token, _with_dotall_spelled_out(_TOKEN.findall(pattern))))
+
+
+def _with_dotall_spelled_out(tokens: list[str]) -> Iterator[str]:
+    """After `(?s)` a dot matches a newline too, but the validator ignores that flag."""
+    is_on = [False]  # in each open group
+    for token in tokens:
+        if _change_in_depth(token) > 0:
+            is_on.append(is_on[-1])
+        elif token == ")" and len(is_on) > 1:
+            is_on.pop()
+        if flags := _FLAGS.fullmatch(token):
+            is_on[-1] = (is_on[-1] or "s" in flags["on"]) and "s" not in flags["off"]
+        yield r"[\s\S]" if token == "." and is_on[-1] else token
 
 
 def _portable_token(token: str) -> str:
     if token.startswith("[") and token not in ("[", "[^]"):
         return _portable_class(token)
-    if token.startswith("{,"):
-        return "{0" + token[1:]
+    if token.startswith("{") and token != "{":
+        return token.replace(" ", "").replace("{,", "{0,")
     others = {"[^]": r"[\s\S]", "{": r"\{", "}": r"\}", "]": r"\]", r"\Z": "$", r"\A": "^"}
     return others.get(token) or _portable_escape(token)
 
@@ -52,6 +84,8 @@ def _portable_class(token: str) -> str:
         )
         if is_no_range or member in ("[", "]", "&", "~"):  # in Rust, these combine classes
             spelled.append("\\" + member)
+        elif member in _POSIX_CLASSES:
+            spelled.append(_POSIX_CLASSES[member])
         else:
             spelled.append(r"\x08" if member == r"\b" else _portable_escape(member))
     return f"{opening}{''.join(spelled)}]"
@@ -95,7 +129,6 @@ def is_regular(pattern: str) -> bool:
 
 
 def _widened(tokens: list[str]) -> str:
-    has_dotall = any(re.fullmatch(r"\(\?[a-z]*s[a-z-]*[:)]", token) for token in tokens)
     result, i = [], 0
     while i < len(tokens):
         token = tokens[i]
@@ -105,7 +138,7 @@ def _widened(tokens: list[str]) -> str:
             token = "(?:)"
         elif _BACK_REFERENCE.match(token):
             token = f"(?:{ANY_TEXT})"
-        elif token == "." and not has_dotall:
+        elif token == ".":
             token = r"[^\n\r]"  # llguidance's dot would match \r
         result.append(token)
         i += 1

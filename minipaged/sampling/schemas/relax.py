@@ -73,17 +73,20 @@ class _Relaxer:
             schema = self.logic.target(schema["$ref"])
             if isinstance(schema, dict) and schema.keys() in ({"$ref"}, {"anyOf"}):
                 return self.relax(schema)
-        members = self.logic.members(schema)
-        unions = [(k, each[k]) for each in members for k in ("anyOf", "oneOf") if k in each]
+        written = self.logic.parts(schema)
+        members = [member for member, union in written if union is None]
+        unions = [member[union] for member, union in written if union]
         if self.effort is Effort.OUTLINE:
-            return self._outline(members, [branches for _, branches in unions])
+            return self._outline(members, unions)
         members += self._limits_on_keys(members)
         context = (*known, *members)
         parts = list(map(self._own_keywords, _with_each_property_once(members)))
-        room //= math.prod(len(branches) for _, branches in unions)
-        for keyword, branches in unions:
-            options = branches if keyword == "anyOf" else self._exclusive(branches)
-            parts.append(any_of(self.expand(each, context, max(room, 4)) for each in options))
+        room //= math.prod(map(len, unions))
+        for position, (member, union) in enumerate(written):
+            if union:
+                branches = member[union] if union == "anyOf" else self._exclusive(member[union])
+                options = (self.expand(each, context, max(room, 4)) for each in branches)
+                parts.insert(position, any_of(options))
         if self.effort is Effort.FULL:
             parts.append(self._other_values(members))
             parts.append(self._cases(members, context, room))
