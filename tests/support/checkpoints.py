@@ -38,7 +38,7 @@ def tiny_multimodal(family, tied=False):
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def edit_config(folder, **changes):
