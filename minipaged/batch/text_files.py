@@ -42,7 +42,7 @@ class TextFile:
                 if start.startswith(signature):
                     raise ValueError(f"{path} is {problem}.")
             original.seek(0)
-            shutil.copyfileobj(original, self._copy, length=2**16)
+            shutil.copyfileobj(original, self._copy, _PIECE)
         self._copy.flush()
         if self.has_changed():
             raise ValueError(f"{path} is being written. Run again when it is whole.")
