@@ -10,6 +10,7 @@ from minipaged.batch.framing import Framing
 from minipaged.engine.validator import Validator
 from minipaged.sampling.params import SamplingParams, with_implied_settings
 from minipaged.sampling.structured import with_response_format
+from minipaged.text.chat import SYSTEM_ROLES
 from minipaged.text.control_tokens import ControlTokens, encode_shielded
 from minipaged.text.reply_format import ReplyFormat
 from minipaged.text.tools import read_offer
@@ -85,7 +86,7 @@ class QuestionReader:
                 raise ValueError("The prompt is empty.")
         messages = prompt.get("messages", [{"role": "user", "content": prompt.get("prompt")}])
         match messages:
-            case [{"role": "system" | "developer"}, *_]:
+            case [{"role": role}, *_] if role in SYSTEM_ROLES:
                 return messages
             case [_, *_] if self.framing.system is not None:
                 return [{"role": "system", "content": self.framing.system}, *messages]

@@ -9,7 +9,7 @@ import typer
 from minipaged.cli.options import engine_flags
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.outputs import RequestOutput
-from minipaged.sampling.params import SamplingParams
+from minipaged.sampling.params import SamplingParams, with_implied_settings
 
 if TYPE_CHECKING:
     from minipaged.api.llm import LLM
@@ -42,10 +42,8 @@ def verify(
         return report_distance(llm, prompt or PROMPTS, max_tokens, model, engine.get("revision"))
     # Both sides apply the generation config's penalties and bans, each as it reads them.
     defaults = llm.get_default_sampling_params()
-    least = min(defaults.min_tokens, max_tokens)
-    params = dataclasses.replace(
-        defaults, temperature=0, max_tokens=max_tokens, min_tokens=least, stop=None
-    )
+    settings = {"temperature": 0, "max_tokens": max_tokens, "stop": None}
+    params = dataclasses.replace(defaults, **with_implied_settings(defaults, settings))
     results = llm.generate(prompt or PROMPTS, params, use_tqdm=False)
     check_parity(llm, results, model, engine, list_matches=True, with_defaults=True)
 

@@ -12,10 +12,10 @@ from minipaged import checks
 from minipaged.serve import limits
 from minipaged.serve.errors import ApiError
 from minipaged.serve.response_store import ResponseStore, not_stored
+from minipaged.text.chat import SYSTEM_ROLES
 
 Json = dict[str, Any]
 
-SYSTEM_ROLES = ("system", "developer")
 # Stands where turns were dropped. Without it, the system messages of the first turn that is left
 # would be stored as opening ones, and never be dropped.
 _GAP = {"role": "gap"}

@@ -13,6 +13,7 @@ from minipaged.text.tools import read_past_calls
 
 Conversation = list[dict[str, Any]]
 
+SYSTEM_ROLES = ("system", "developer")  # OpenAI's old and new name
 QUESTION = {"role": "user", "content": "The-question"}  # for trying a template out
 
 

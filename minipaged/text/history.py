@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from itertools import count, groupby
 from typing import Any
 
-from minipaged.text.chat import ChatTemplate, Conversation
+from minipaged.text.chat import SYSTEM_ROLES, ChatTemplate, Conversation
 from minipaged.text.tool_formats import ToolFormat
 from minipaged.text.tool_prompt import with_history_as_text
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 def render_whole(
