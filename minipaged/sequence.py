@@ -28,6 +28,9 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     # The prefix cache's name for each prefix of whole, computed blocks.
     prefix_ids: list[int] = field(default_factory=list)
+    # Empty, unless the model has windows or recurrent layers: see memory/hybrid.py.
+    other_tables: list[list[int]] = field(default_factory=list)
+    states: dict[int, list[int]] = field(default_factory=dict)
 
     # It has nothing to compute until other sequences catch up: a beam, before the next selection.
     is_held: bool = False

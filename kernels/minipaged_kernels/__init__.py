@@ -6,9 +6,24 @@ from minipaged_kernels.interface import (
     Backend,
     Batch,
     Draw,
+    Experts,
     Graphs,
     KVCache,
     Linear,
+    Routing,
+    StateCache,
 )
 
-__all__ = ["Activation", "Array", "Backend", "Batch", "Draw", "Graphs", "KVCache", "Linear"]
+__all__ = [
+    "Activation",
+    "Array",
+    "Backend",
+    "Batch",
+    "Draw",
+    "Experts",
+    "Graphs",
+    "KVCache",
+    "Linear",
+    "Routing",
+    "StateCache",
+]

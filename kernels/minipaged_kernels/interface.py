@@ -1,6 +1,6 @@
 """What a model may ask of a back end. `reference.py` is the specification of each operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -32,12 +32,29 @@ class Batch(NamedTuple):
     def on(self, backend: "Backend") -> "Batch":
         return Batch(*map(backend.array, self))
 
+    def for_layer(self, index: int) -> "Batch":
+        """The same for all, unless a model's layers keep different things."""
+        return self
+
 
 class KVCache(NamedTuple):
     """One layer's keys and values. Axis 0 is the block; the back end chooses the other axes."""
 
     keys: Array
     values: Array
+
+
+class StateCache(NamedTuple):
+    """Where a recurrent layer keeps its part of each state.
+
+    A state is paged: its float i is `pool[table[i // block_floats], i % block_floats]`. In such a
+    layer's batch, a block table begins with the blocks of the state that its sequence starts from.
+    At position 0 that is not read, and zeros stand in. The states to write follow in the same
+    table. A token's slot is the column at which the state after it begins, or -1 for none.
+    """
+
+    pool: Array  # float32 [blocks, block_floats]
+    offset: int  # the layer's first float in a state
 
 
 class Draw(NamedTuple):
@@ -55,6 +72,8 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
+    SIGMOID = 4
+    IDENTITY = 5
 
 
 class Linear(Protocol):
@@ -65,6 +84,23 @@ class Linear(Protocol):
 
     def lookup(self, ids: Array) -> Array:
         """Rows of the matrix, [ids, inputs]: so a tied embedding and head are stored once."""
+
+
+class Routing(NamedTuple):
+    """How a router's logits choose experts, and weigh them."""
+
+    top_k: int
+    uses_sigmoid: bool  # for the scores. If not, softmax
+    bias: Array  # float32 [experts], added to the scores for choosing, but not for weighing
+    normalises: bool  # the chosen scores are divided by their sum
+    scales: Array  # float32 [experts], by which the weights are then multiplied
+
+
+class Experts(Protocol):
+    """A layer's gated MLPs, stored as the back end likes."""
+
+    def __call__(self, x: Array, chosen: Array, weights: Array) -> Array:
+        """The weighted sum of each token's experts. `chosen` and `weights` are from `route`."""
 
 
 class Graphs(NamedTuple):
@@ -85,6 +121,7 @@ class Backend(Protocol):
     widens_weights: bool  # it stores a checkpoint's 16-bit weights as `dtype`, not as they are
     has_own_matmul: bool  # `linear` packs or quantises, so `torch.nn.Linear` cannot stand in
     needs_warm_up: bool  # each kernel is compiled when first called, and no check has called it
+    replays_everything: bool  # its graphs can hold recurrent layers and experts too
 
     def graphs(self, longest_chunk: int) -> Graphs | None:
         """For steps with up to `longest_chunk` rows a sequence. None if it cannot record."""
@@ -92,8 +129,11 @@ class Backend(Protocol):
     def array(self, data: Tensor | ndarray) -> Array:
         """The same numbers, of the same dtype, where and as this back end wants them."""
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Copy a checkpoint's matrix [outputs, inputs] into this back end's form."""
+    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+        """Copy a checkpoint's matrix [outputs, inputs] into this back end's form.
+
+        `in_floats` keeps a small matrix that decides much, such as a router, from being quantised.
+        """
 
     def allocate_cache(
         self, num_blocks: int, block_size: int, kv_heads: int, head_size: int
@@ -150,3 +190,50 @@ class Backend(Protocol):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         """One token for each row of float32 logits; -1 for a row with NaN, or with only -inf."""
+
+    # Llama and GPT-2 need nothing below.
+
+    def allocate_pool(self, num_blocks: int, block_floats: int) -> Array:
+        """Float32 memory for layers that keep different things to share. It is not cleared."""
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        """Normalise each run of `len(weight)` columns: a whole row, or each of its heads."""
+
+    def add(self, x: Array, y: Array, x_scale: float = 1.0, y_scale: float = 1.0) -> Array:
+        """`x * x_scale + y * y_scale`."""
+
+    def gate(self, x: Array, gates: Array, activation: Activation) -> Array:
+        """`x * activation(gates)`. With fewer gates than columns, each serves an equal run."""
+
+    def soft_cap(self, logits: Array, cap: float) -> Array:
+        """`cap * tanh(logits / cap)`. `logits` may be overwritten."""
+
+    def rotate(self, queries: Array, rotation: Array) -> Array:
+        """`write_cache` for a layer that has only queries, and reads another's K/V."""
+
+    def causal_conv(
+        self, x: Array, weight: Array, bias: Array, cache: StateCache, batch: Batch
+    ) -> Array:
+        """For each channel, a weighted sum over the last `taps` tokens. [tokens, channels].
+
+        `weight` is [taps, channels], oldest first. The state has (taps - 1) * channels floats.
+        """
+
+    def gated_delta_rule(
+        self,
+        qkv: Array,  # [tokens, 2 * key_heads * key_size + heads * value_size], q and k normalised
+        gates: Array,  # [tokens, 2 * heads]: how much to write, and then how much to forget
+        decay_parameters: Array,  # float32 [2, heads]: a rate, and a bias for the second gate
+        key_shape: tuple[int, int],  # (key_heads, key_size)
+        cache: StateCache,  # heads * key_size * value_size floats
+        batch: Batch,
+    ) -> Array:
+        """Gated DeltaNet's recurrence. Returns [tokens, heads * value_size]."""
+
+    def route(self, logits: Array, routing: Routing) -> tuple[Array, Array]:
+        """[tokens, experts] -> the int64 chosen and their float32 weights, [tokens, top_k]."""
+
+    def experts(
+        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+    ) -> Experts:
+        """Copy `count` experts in turn: gate above up [2 * inner, hidden], and down."""

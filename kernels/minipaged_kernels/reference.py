@@ -1,5 +1,6 @@
 """Every operation in plain PyTorch, on any device: slow, short, and what the others must equal."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -8,10 +9,20 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.interface import Activation, Batch, Draw, Graphs, KVCache, Linear
+from minipaged_kernels import recurrent
+from minipaged_kernels.experts import LoopedExperts, route
+from minipaged_kernels.interface import Activation, Batch, Draw, Experts, Graphs, KVCache, Linear
 from minipaged_kernels.quantization import QuantizedLinear
 
 QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.RELU: F.relu,
+    Activation.SIGMOID: F.sigmoid,
+    Activation.IDENTITY: torch.clone,
+}
 
 
 class DenseLinear:
@@ -30,6 +41,7 @@ class ReferenceBackend:
     name = "reference"
     widens_weights = True
     needs_warm_up = False
+    replays_everything = False
 
     def __init__(
         self,
@@ -57,8 +69,8 @@ class ReferenceBackend:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if self.quantized:
+    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+        if self.quantized and not in_floats:
             return QuantizedLinear(weight, bias, self.dtype)
         copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
         return DenseLinear(copy(weight), None if bias is None else copy(bias))
@@ -81,8 +93,7 @@ class ReferenceBackend:
         return F.layer_norm(residual, weight.shape, weight, bias, eps)
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        count, head_size = weight.shape
-        heads = qkv.view(len(qkv), -1, head_size)[:, :count]
+        heads = qkv[:, : weight.numel()].unflatten(1, weight.shape)
         heads.copy_(self._rms_norm(heads, weight, eps))
 
     def _rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -93,15 +104,7 @@ class ReferenceBackend:
         if gated:
             gate, up = x.chunk(2, dim=-1)
             return self.activate(gate, activation, gated=False) * up
-        match activation:
-            case Activation.SILU:
-                return F.silu(x)
-            case Activation.GELU:
-                return F.gelu(x)
-            case Activation.GELU_TANH:
-                return F.gelu(x, approximate="tanh")
-            case Activation.RELU:
-                return F.relu(x)
+        return ACTIVATIONS[activation](x)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         # Never in 16 bits: bfloat16 cannot tell position 4,001 from 4,000.
@@ -129,7 +132,9 @@ class ReferenceBackend:
         outputs = []
         for s, length in enumerate(batch.context_lens.tolist()):
             # Gather the scattered blocks into dense K and V: the copy that real kernels avoid.
-            stored = torch.arange(length, device=self.device)
+            # Those before the first query's window may have been given back.
+            oldest = length - (starts[s + 1] - starts[s]) + 1 - (window or length)
+            stored = torch.arange(max(0, oldest), length, device=self.device)
             where = batch.block_tables[s, stored // block_size], stored % block_size
             k = cache.keys[where].to(self._wide)  # [keys, kv_heads, head_size]
             v = cache.values[where].to(self._wide)
@@ -170,6 +175,35 @@ class ReferenceBackend:
             drawn = ((ends > uniform * ends[:, -1:]) & (weights > 0)).byte().argmax(-1)
             tokens = torch.where((temperature[:, 0] == 0) | best.isinf(), tokens, drawn)
         return torch.where(best > -torch.inf, tokens, -1).tolist()
+
+    def allocate_pool(self, num_blocks: int, block_floats: int) -> Tensor:
+        return torch.empty(num_blocks, block_floats, device=self.device, dtype=torch.float32)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
+
+    def add(self, x: Tensor, y: Tensor, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        return x * x_scale + y * y_scale
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        factors = self.activate(gates, activation, gated=False)
+        return (x.unflatten(1, (gates.shape[1], -1)) * factors[:, :, None]).flatten(1)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(logits / cap)
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> Tensor:
+        return rotate(queries.unflatten(1, (-1, rotation.shape[1])), rotation)
+
+    causal_conv = staticmethod(recurrent.causal_conv)
+    gated_delta_rule = staticmethod(recurrent.gated_delta_rule)
+    route = staticmethod(route)
+
+    def experts(
+        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+    ) -> Experts:
+        layers = [(self.linear(gate_up), self.linear(down)) for gate_up, down in matrices]
+        return LoopedExperts(layers, partial(self.activate, activation=activation, gated=True))
 
 
 def keep_top(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor:

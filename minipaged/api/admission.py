@@ -2,7 +2,7 @@
 
 from minipaged.engine.request import BaseRequest
 from minipaged.engine.scheduler import Scheduler
-from minipaged.sequence import Sequence, blocks_for
+from minipaged.sequence import Sequence
 
 
 class QueueFullError(RuntimeError):
@@ -18,7 +18,7 @@ class AdmissionControl:
 
     def __init__(self, scheduler: Scheduler, max_queued: int | None) -> None:
         self.max_queued = max_queued
-        self.block_size = scheduler.blocks.block_size
+        self.blocks_needed = scheduler.blocks.layout.blocks_needed
         self.free_blocks = scheduler.blocks.pool.num_free
         self.free_seats = self.queued = 0
         if max_queued is not None:
@@ -40,11 +40,11 @@ class AdmissionControl:
             self._place(sequence)
 
     def _can_run(self, sequence: Sequence) -> bool:
-        has_blocks = len(sequence) <= self.free_blocks * self.block_size
+        has_blocks = self.blocks_needed(len(sequence)) <= self.free_blocks
         return not self.queued and self.free_seats > 0 and has_blocks
 
     def _place(self, sequence: Sequence) -> None:
         seated = min(sequence.seats, self.free_seats) if self._can_run(sequence) else 0
         self.free_seats -= seated
-        self.free_blocks -= blocks_for(len(sequence), self.block_size) if seated else 0
+        self.free_blocks -= self.blocks_needed(len(sequence)) if seated else 0
         self.queued += sequence.seats - seated

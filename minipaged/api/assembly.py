@@ -15,8 +15,9 @@ from minipaged.engine.validator import Validator
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.loading.startup_log import log_what_runs
+from minipaged.memory.hybrid import make_block_manager
 from minipaged.memory.manager import BlockManager
-from minipaged.memory.swap import SwappingBlockManager
+from minipaged.memory.swap import with_swap
 from minipaged.models.rope import context_limit
 from minipaged.parallel.ranks import start_ranks
 from minipaged.runner import Runner
@@ -51,15 +52,15 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
 
     log_what_runs(pretrained)
     start = start_ranks if config.tensor_parallel_size > 1 else start_runner
-    draft_bytes = draft.memory_needed() if draft else NO_DRAFT
+    draft_bytes = draft.memory_needed(max_model_len, token_budget) if draft else NO_DRAFT
     runner = start(config, pretrained, device, token_budget, max_model_len, draft_bytes)
 
-    blocks = make_block_manager(config, runner)
+    blocks = start_block_manager(config, runner)
     validator = Validator(
         tokenizer,
         vocab_size=pretrained.config.vocab_size,
         max_model_len=max_model_len,
-        pool_slots=runner.num_blocks * config.block_size,
+        pool_slots=runner.layout.longest_sequence(runner.num_blocks, max_model_len),
         end_token_ids=pretrained.end_token_ids,
         default_params=defaults,
         seed=config.seed,
@@ -70,18 +71,19 @@ def build_engine(model_or_name: Any, config: EngineConfig) -> Engine:
     scheduler = Scheduler(blocks, config.max_num_seqs, token_budget)
     if speculation is None:
         return Engine(validator, scheduler, runner)
-    speculator = start_speculator(speculation, draft, runner, blocks, token_budget, max_model_len)
+    speculator = start_speculator(
+        speculation, pretrained, draft, runner, blocks, token_budget, max_model_len
+    )
     return SpeculatingEngine(validator, scheduler, runner, speculator)
 
 
-def make_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:
-    num_blocks, block_size = runner.num_blocks, config.block_size
-    caches_prefixes = config.enable_prefix_caching
+def start_block_manager(config: EngineConfig, runner: Runner) -> BlockManager:
+    blocks = make_block_manager(runner.num_blocks, runner.layout, config.enable_prefix_caching)
     if config.preemption_mode == "recompute":
-        return BlockManager(num_blocks, block_size, caches_prefixes)
+        return blocks
     num_host_blocks = choose_num_host_blocks(config, runner)
     runner.mover.reserve_host_blocks(num_host_blocks)
-    return SwappingBlockManager(num_blocks, block_size, caches_prefixes, num_host_blocks)
+    return with_swap(blocks, num_host_blocks)
 
 
 def choose_max_model_len(config: EngineConfig, pretrained: Pretrained) -> int:

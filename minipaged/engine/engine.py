@@ -81,6 +81,7 @@ class Engine:
     def _schedule(self) -> list[Chunk]:
         self.executing, self._started = [], time.monotonic()
         chunks = self.scheduler.schedule()
+        self.scheduler.blocks.prepare(chunks)
         self._moves = self.scheduler.blocks.take_moves()
         if self._moves:  # copy-on-write, or swap
             self.runner.mover.move(self._moves)

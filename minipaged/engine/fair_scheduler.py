@@ -6,8 +6,9 @@ from itertools import count, islice
 
 from minipaged.engine.fairness import CallQueues, choose_victim, fair_order, paused_in_turn
 from minipaged.engine.scheduler import Forks, Scheduler, insert_children, push_front
+from minipaged.memory.layout import held_blocks
 from minipaged.memory.prefix_cache import BlockKey, CachedBlock
-from minipaged.sequence import Chunk, Sequence, blocks_for
+from minipaged.sequence import Chunk, Sequence
 
 
 class FairScheduler(Scheduler):
@@ -154,9 +155,9 @@ class FairStep:
         for call in self.calls:
             if call.running:
                 staying += call.oldest(spared)
-        kept = {block for each in staying for block in each.block_table}
+        kept = {block for each in staying for block in held_blocks(each)}
         kept -= {hit.block for hit in hits}  # it would share those
-        needed = blocks_for(len(sequence), self.blocks.block_size)
+        needed = self.blocks.layout.blocks_needed(len(sequence))
         return len(kept) + needed <= self.blocks.pool.num_blocks
 
     def _preempt(self, needed_by: Sequence, fewest_running: int = 1) -> bool:

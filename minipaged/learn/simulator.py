@@ -16,7 +16,7 @@ from minipaged import checks
 from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.reserving import ReservingManager, power_of_two
 from minipaged.memory.manager import BlockManager, Move
-from minipaged.memory.swap import SwappingBlockManager
+from minipaged.memory.swap import with_swap
 from minipaged.sequence import Chunk, Sequence
 
 # OPT-13B on one 40 GB A100, and mean prompt and answer lengths (Kwon et al., arXiv 2309.06180).
@@ -130,8 +130,9 @@ def simulate(
         _, prompt, answer = requests[sequence]
         return min(prompt + ESTIMATES[system](answer), CONTEXT)
 
-    pool = SLOTS // block_size, block_size, False
-    blocks = SwappingBlockManager(*pool, SLOTS // block_size) if swap else BlockManager(*pool)
+    blocks = BlockManager(SLOTS // block_size, block_size, enable_prefix_caching=False)
+    if swap:
+        blocks = with_swap(blocks, SLOTS // block_size)
     if system != "paged":
         blocks = ReservingManager(SLOTS, set_aside)
     scheduler = Scheduler(blocks, max_num_seqs=SLOTS, token_budget=SLOTS)

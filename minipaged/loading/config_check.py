@@ -5,7 +5,7 @@ from typing import Any
 from minipaged import checks
 from minipaged.checks import explain_failure
 from minipaged.loading.source import NOT_QUANTISED
-from minipaged.models.base import layers_differ
+from minipaged.models.base import options_per_layer
 from minipaged.models.bridge.support import check_config
 from minipaged.models.families import FAMILIES, Definition
 
@@ -14,8 +14,9 @@ def choose_definition(config: Any, model_impl: str, trust_remote_code: bool) -> 
     """None if Transformers' code is to run the model. Raises if nothing can."""
     _refuse_what_nothing_runs(config, trust_remote_code)
     definition = FAMILIES.get(config.model_type)
-    if definition and model_impl != "transformers" and not layers_differ(config):
-        definition.model.check(config)
+    fits = definition and options_per_layer(config) <= definition.options_per_layer
+    if definition and fits and model_impl != "transformers":
+        definition.model.read_shape(config)
         return definition
     if model_impl == "native":
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.models.families import MULTIMODAL
 
-OTHER_MODALITY = re.compile(r"(embed_)?(vision|audio)[a-z_]*\.|multi_modal_projector\.")
+OTHER_MODALITY = re.compile(r"(embed_)?(vision|audio)[a-z_]*\.|multi_modal_projector\.|visual\.")
 TEXT_MODEL = re.compile(r"^language_model\.(model\.)?")
 
 

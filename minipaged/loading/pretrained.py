@@ -26,6 +26,8 @@ from minipaged.loading.multimodal import keep_text_model, text_config
 from minipaged.loading.source import Source
 from minipaged.loading.two_formats import require_same_weights
 from minipaged.loading.weight_files import find_weight_files
+from minipaged.models.base import ModelShape
+from minipaged.models.bridge import support
 from minipaged.models.families import MULTIMODAL, Definition
 
 
@@ -112,6 +114,11 @@ class Pretrained:
         return self.whole_config.model_type in MULTIMODAL
 
     @property
+    def shape(self) -> ModelShape:
+        read_shape = self.definition.model.read_shape if self.definition else support.read_shape
+        return read_shape(self.config)
+
+    @property
     def end_token_ids(self) -> frozenset[int]:
         return read_end_token_ids(self.generation_config, self.config.vocab_size)
 
@@ -130,7 +137,8 @@ class Pretrained:
             checkpoint = Checkpoint.from_files(files)
         else:
             checkpoint = Checkpoint.from_model(self.origin)
-        if self.is_multimodal:
+        # A text model that was taken out of a multimodal one may be saved under its old names.
+        if self.is_multimodal or "language_model.embed_tokens.weight" in checkpoint:
             keep_text_model(checkpoint)
         if self.adapter:
             merge_adapter(self.adapter, checkpoint, self.config)

@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from minipaged.memory.layout import Layout
 from minipaged.memory.pool import BlockPool
 from minipaged.memory.prefix_cache import EMPTY_PREFIX, BlockKey, CachedBlock, PrefixCache
-from minipaged.sequence import Sequence, blocks_for
+from minipaged.sequence import Chunk, Sequence, blocks_for
 
 
 class Move(NamedTuple):
@@ -19,7 +20,7 @@ class BlockManager:
     """Blocks are shared by a prefix hit or a fork. Nothing ever writes into a shared block."""
 
     def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
-        self.block_size = block_size
+        self.block_size, self.layout = block_size, Layout(block_size)
         self.enable_prefix_caching = enable_prefix_caching
         self.pool = BlockPool(num_blocks)
         self.cache = PrefixCache()
@@ -74,6 +75,9 @@ class BlockManager:
             self.copies += 1
         table += [self._allocate() for _ in range(missing)]
         return True
+
+    def prepare(self, chunks: list[Chunk]) -> None:
+        """The schedule is final. Only recurrent states depend on where a chunk ends."""
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Room for draft tokens after the known ones, up to `length`. False if no block is free."""

@@ -1,13 +1,15 @@
 """What the runner needs from a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from minipaged import checks
-from minipaged_kernels import Activation, Array, Backend, Batch, KVCache
+from minipaged.models.layer_memory import KV, LayerMemory
+from minipaged_kernels import Activation, Array, Backend, Batch
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -28,14 +30,13 @@ class ModelShape:
     head_size: int
     hidden_size: int
     vocab_size: int
-    # (kv_heads, head_size) for each layer, where they differ as in Gemma 4.
-    per_layer: tuple[tuple[int, int], ...] = ()
+    per_layer: tuple[LayerMemory, ...] = ()  # if empty, each keeps K/V for every token
 
     @classmethod
     def from_config(cls, config: Any) -> "ModelShape":
-        if layers_differ(config):
+        if options_per_layer(config):
             shapes = [cls.from_config(each) for each in config.per_layer_config]
-            return replace(shapes[0], per_layer=tuple((s.kv_heads, s.head_size) for s in shapes))
+            return replace(shapes[0], per_layer=tuple(KV(s.kv_heads, s.head_size) for s in shapes))
         heads = checks.integer("num_attention_heads", config.num_attention_heads, 1)
         kv_heads = declared_option(config, "num_key_value_heads") or heads
         if heads % kv_heads:
@@ -47,13 +48,21 @@ class ModelShape:
         layers = checks.integer("num_hidden_layers", config.num_hidden_layers, 1)
         return cls(layers, heads, kv_heads, head_size, config.hidden_size, config.vocab_size)
 
+    def with_windows(self, windows: list[int | None]) -> "ModelShape":
+        pairs = zip(self.kv_shapes, windows, strict=True)
+        return replace(self, per_layer=tuple(KV(*heads, window) for heads, window in pairs))
+
     @property
-    def kv_shapes(self) -> tuple[tuple[int, int], ...]:
-        """(kv_heads, head_size) for each layer."""
-        return self.per_layer or ((self.kv_heads, self.head_size),) * self.layers
+    def memories(self) -> tuple[LayerMemory, ...]:
+        return self.per_layer or (KV(self.kv_heads, self.head_size),) * self.layers
+
+    @property
+    def kv_shapes(self) -> list[tuple[int, int]]:
+        """(kv_heads, head_size) for each layer that stores K/V."""
+        return [(each.kv_heads, each.head_size) for each in self.memories if isinstance(each, KV)]
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        """A key and a value, for each KV head of each layer."""
+        """A key and a value, for each KV head of each layer that stores them."""
         return 2 * sum(heads * size for heads, size in self.kv_shapes) * dtype.itemsize
 
 
@@ -65,12 +74,17 @@ class Model(Protocol):
     def head(self) -> Callable[[Array], Array]:
         """Hidden states -> logits."""
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
+    def forward(self, batch: Batch, caches: list[Any]) -> Array:
         """Store the batch's K/V in each layer's cache. Returns hidden states [tokens, hidden]."""
 
 
-def layers_differ(config: Any) -> bool:
-    return bool(getattr(config, "per_layer_attributes", None))
+def zeros_like(x: Array) -> Array:
+    return torch.zeros_like(x) if torch.is_tensor(x) else np.zeros_like(x)
+
+
+def options_per_layer(config: Any) -> set[str]:
+    """Those whose value is not the same in every layer."""
+    return set(getattr(config, "per_layer_attributes", None) or ())
 
 
 def declared_option(config: Any, option: str) -> Any:
@@ -82,6 +96,24 @@ def declared_option(config: Any, option: str) -> Any:
     return value if is_declared else None
 
 
+def experts_per_token(config: Any) -> int | None:
+    """None for a dense model."""
+    if declared_option(config, "enable_moe_block"):
+        return config.top_k_experts
+    return declared_option(config, "num_experts_per_tok")
+
+
 def read_activation(config: Any, option: str) -> Activation:
     checks.one_of(f"The model's {option}", getattr(config, option), _ACTIVATIONS)
     return _ACTIVATIONS[getattr(config, option)]
+
+
+def read_layer_types(config: Any, known: Iterable[str]) -> list[str]:
+    kinds = list(config.layer_types or ())
+    if len(kinds) != config.num_hidden_layers:
+        checks.reject("The model's layer_types", "a list with an entry for each layer", kinds)
+    for kind in kinds:
+        checks.one_of("The model's layer_types", kind, list(known))
+    if not any(kind in ("full_attention", "sliding_attention") for kind in kinds):
+        raise ValueError("A model with no attention layer is not supported.")
+    return kinds

@@ -10,15 +10,16 @@ from minipaged_kernels import Array, Batch, KVCache
 
 class GPT2:
     @staticmethod
-    def check(config: Any) -> None:
+    def read_shape(config: Any) -> ModelShape:
         """Refuse, before any weights are fetched, what could not be computed exactly."""
         shape = ModelShape.from_config(config)
         read_activation(config, "activation_function")
         if shape.heads * shape.head_size != config.n_embd or shape.kv_heads != shape.heads:
             raise ValueError(f"n_embd ({config.n_embd}) does not divide among the n_head heads.")
+        return shape
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        self.shape = shape = ModelShape.from_config(config)
+        self.shape = shape = self.read_shape(config)
         self.backend = weights.backend
         self.eps = float(config.layer_norm_epsilon)
         self.embedding, self.head = weights.embedding_and_head("wte", config)

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-import torch
-
 from minipaged import checks
-from minipaged.models.base import ModelShape, read_activation
+from minipaged.models.base import ModelShape, read_activation, zeros_like
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.splits import ColumnParallel, PerHead, Plan, Replicated, RowParallel
 from minipaged.models.weights import Weights
@@ -15,16 +12,15 @@ from minipaged_kernels import Array, Batch, KVCache
 
 class Llama:
     @staticmethod
-    def check(config: Any) -> None:
+    def read_shape(config: Any) -> ModelShape:
         """Refuse, before any weights are fetched, what could not be computed exactly."""
         shape = ModelShape.from_config(config)
         rope_frequencies(config, shape.head_size)
         read_activation(config, "hidden_act")
-        for index in range(shape.layers):
-            sliding_window(config, index)
+        return shape.with_windows([sliding_window(config, index) for index in range(shape.layers)])
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        self.shape = shape = ModelShape.from_config(config)
+        self.shape = shape = self.read_shape(config)
         self.backend = weights.backend
         self.eps = float(config.rms_norm_eps)
         frequencies, self.rope_scale = rope_frequencies(config, shape.head_size)
@@ -36,10 +32,10 @@ class Llama:
     def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
         # `x` is what the last block wants to add to the residual stream. The next norm adds it.
         residual = self.embedding.lookup(batch.token_ids)  # [tokens, hidden]
-        x = torch.zeros_like(residual) if torch.is_tensor(residual) else np.zeros_like(residual)
+        x = zeros_like(residual)
         rotation = self.backend.rotation(batch.positions, self.frequencies, self.rope_scale)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer.forward(residual, x, rotation, cache, batch)
+        for index, layer in enumerate(self.layers):
+            x = layer.forward(residual, x, rotation, caches[index], batch.for_layer(index))
         return self.backend.add_rms_norm(residual, x, self.norm, self.eps)
 
 

@@ -7,22 +7,30 @@ from torch import Tensor
 
 from minipaged import checks
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
-def rope_frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
-    """Radians per position, [head_size / 2], and a factor for the cosines and sines."""
-    rope = config.rope_parameters
+def rope_frequencies(
+    config: Any, head_size: int, layer_type: str | None = None, may_be_partial: bool = False
+) -> tuple[Tensor, float]:
+    """Radians per position, [head_size / 2], and a factor for the cosines and sines.
+
+    A partial RoPE turns only a head's first dimensions, and has so many fewer frequencies.
+    """
+    rope = (config.rope_parameters.get(layer_type) or {}) if layer_type else config.rope_parameters
     checks.one_of("The model's rope_type", rope.get("rope_type"), ROPE_TYPES)
-    checks.one_of("The model's partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1])
+    share = rope.get("partial_rotary_factor", 1)
+    if not may_be_partial and rope["rope_type"] != "proportional":  # which fills up with zeros
+        checks.one_of("The model's partial_rotary_factor", share, [1])
+    turning = int(head_size * checks.number("The model's partial_rotary_factor", share, 0, 1))
     if head_size % 2:
         checks.reject("The model's head_dim", "even", head_size)
     if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+        exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
         return 1.0 / rope["rope_theta"] ** exponents, 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late: see `choose_device`
 
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
     return frequencies, float(scale)
 
 

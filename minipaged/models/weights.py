@@ -28,13 +28,24 @@ class Weights:
     def under(self, prefix: str) -> "Weights":
         return replace(self, prefix=self.prefix + prefix)
 
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def array(self, tensor: Tensor) -> Array:
+        """A copy in the activations' dtype."""
+        return self.backend.array(tensor.to(self.backend.device, self.backend.dtype, copy=True))
+
+    def floats(self, tensor: Tensor) -> Array:
+        """A copy in float32."""
+        return self.backend.array(tensor.to(self.backend.device, torch.float32, copy=True))
+
     def vector(self, name: str, size: int) -> Array:
         return self.repeated_vectors({name: 1}, size)[0]
 
     def repeated_vectors(self, counts: dict[str, int], size: int) -> Array:
         """[sum of counts, size]: each named vector, that many times."""
-        rows = [self._take(name, size).expand(count, size) for name, count in counts.items()]
-        return self.backend.array(torch.cat(rows).to(self.backend.device, self.backend.dtype))
+        rows = [self.take(name, size).expand(count, size) for name, count in counts.items()]
+        return self.array(torch.cat(rows))
 
     def layer_norm(self, name: str, size: int) -> tuple[Array, Array]:
         return self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
@@ -43,13 +54,24 @@ class Weights:
         """One layer from the named matrices, stacked. `outputs` gives the height of each."""
         matrices = [self._matrix(name, size, inputs) for name, size in outputs.items()]
         biases = [self._bias(name, size) for name, size in outputs.items() if bias]
-        weight = _stack(matrices) if len(matrices) > 1 else matrices[0]
+        weight = stack(matrices) if len(matrices) > 1 else matrices[0]
         return self.backend.linear(weight, torch.cat(biases) if bias else None)
 
     def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
         """GPT-2's linear layer, which is stored transposed."""
         weight = self._matrix(name, outputs, inputs, is_transposed=True)
         return self.backend.linear(weight, self._bias(name, outputs))
+
+    def convolution(self, name: str, channels: int, taps: int, bias: bool) -> tuple[Array, Array]:
+        """The weight and the bias that `causal_conv` takes."""
+        weight = self.take(f"{name}.weight", channels, 1, taps)[:, 0].T
+        biases = self._bias(name, channels) if bias else torch.zeros(channels)
+        return self.floats(weight), self.floats(biases)
+
+    def discard(self, names: list[str]) -> None:
+        """Tensors that the model does not use, and that a checkpoint may have all the same."""
+        for name in filter(self.__contains__, names):
+            self.checkpoint.take(self.prefix + name)
 
     def embedding_and_head(self, name: str, config: Any) -> tuple[Linear, Linear]:
         names = [name, "lm_head"]
@@ -63,13 +85,13 @@ class Weights:
     def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Tensor:
         """[outputs, inputs], however it is stored."""
         if is_transposed:
-            return self._take(f"{name}.weight", inputs, outputs).T
-        return self._take(f"{name}.weight", outputs, inputs)
+            return self.take(f"{name}.weight", inputs, outputs).T
+        return self.take(f"{name}.weight", outputs, inputs)
 
     def _bias(self, name: str, outputs: int) -> Tensor:
-        return self._take(f"{name}.bias", outputs)
+        return self.take(f"{name}.bias", outputs)
 
-    def _take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int) -> Tensor:
         name = self.prefix + name
         tensor = self.checkpoint.take(name)
         if tensor.shape != shape:
@@ -78,7 +100,7 @@ class Weights:
         return tensor
 
 
-def _stack(matrices: list[Tensor]) -> Tensor:
+def stack(matrices: list[Tensor]) -> Tensor:
     """As `torch.cat`, which on a CPU wakes threads that then spin for as long as loading lasts."""
     dtype = matrices[0].dtype
     if not all(each.is_cpu and each.dtype == dtype for each in matrices):

@@ -12,11 +12,11 @@ import torch
 from minipaged.engine.interrupts import defer_interrupts
 from minipaged.memory.manager import Move
 from minipaged.parallel.group import Group, RankLostError
-from minipaged.runner import Runner, flatten
+from minipaged.runner import Runner
 from minipaged.runner.graphs import on_device
 from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
-from minipaged_kernels import Array, Backend, Batch, KVCache
+from minipaged_kernels import Array, Backend, Batch
 
 MOVE_KINDS = get_args(get_type_hints(Move)["kind"])
 MOST_COLUMNS = len(Batch._fields)
@@ -27,6 +27,7 @@ class Command(IntEnum):
     MOVE = 1
     RESERVE = 2
     STOP = 3
+    KEEP = 4  # a batch, until the one that comes with RUN completes the step
 
 
 def send(group: Group, command: Command, *columns: object) -> None:
@@ -40,6 +41,7 @@ def send(group: Group, command: Command, *columns: object) -> None:
 
 def run_worker_loop(group: Group, runner: Runner) -> None:
     """Every rank but 0 carries out rank 0's commands until it is told to stop."""
+    batches: list[Batch] = []
     while True:
         header = group.broadcast(torch.empty(1 + MOST_COLUMNS, dtype=torch.int64))
         command, *lengths = header.tolist()
@@ -54,9 +56,11 @@ def run_worker_loop(group: Group, runner: Runner) -> None:
         else:
             batch = Batch(*(column.clone() for column in columns))
             tables = batch.block_tables.view(len(batch.context_lens), -1)
-            batch = batch._replace(block_tables=tables).on(runner.backend)
-            with on_device(runner.backend.device):
-                runner.model.forward(batch, runner.caches)
+            batches.append(batch._replace(block_tables=tables).on(runner.backend))
+            if command == Command.RUN:
+                with on_device(runner.backend.device):
+                    runner.forward(batches)
+                batches = []
 
 
 class LeadRunner(Runner):
@@ -65,16 +69,17 @@ class LeadRunner(Runner):
     def __init__(self, own: Runner, group: Group, clean_up: Callable[[], None]) -> None:
         self.model, self.backend, self.caches = own.model, own.backend, own.caches
         self.num_blocks, self.block_size = own.num_blocks, own.block_size
-        self.bytes_per_block = own.bytes_per_block
-        self.group = group
-        self.mover = _LeadMover(own.backend, own.caches, group)
+        self.bytes_per_block, self.layout = own.bytes_per_block, own.layout
+        self.own, self.group = own, group
+        self.mover = _LeadMover(own.backend, own.mover.pools, group)
         self._stop = weakref.finalize(self, _stop, group, clean_up)  # also at exit
 
     def run(self, chunks: list[Chunk]) -> Array:
         with _in_lockstep(self.group), on_device(self.backend.device):
-            batch = flatten(chunks, self.block_size)
-            send(self.group, Command.RUN, *batch)
-            return self.model.forward(batch.on(self.backend), self.caches)
+            batches = self.own.batches(chunks)
+            for batch in batches:
+                send(self.group, Command.RUN if batch is batches[-1] else Command.KEEP, *batch)
+            return self.own.forward([batch.on(self.backend) for batch in batches])
 
     def logits(self, hidden: Array, rows: list[int]) -> torch.Tensor:
         logits = super().logits(hidden, rows)
@@ -90,12 +95,12 @@ class LeadRunner(Runner):
     def close(self) -> None:
         self._stop()
         super().close()
-        torch.cuda.empty_cache()
+        self.own.close()
 
 
 class _LeadMover(Mover):
-    def __init__(self, backend: Backend, caches: list[KVCache], group: Group) -> None:
-        super().__init__(backend, caches)
+    def __init__(self, backend: Backend, arrays: list[Array], group: Group) -> None:
+        super().__init__(backend, arrays)
         self.group = group
 
     def reserve_host_blocks(self, count: int) -> None:

@@ -20,7 +20,6 @@ import torch.distributed as dist
 
 from minipaged.config import EngineConfig
 from minipaged.loading.pretrained import Pretrained
-from minipaged.models.base import ModelShape
 from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
 from minipaged.parallel.shards import Share, load_share
@@ -55,7 +54,7 @@ class Launch:
         try:
             if not group.all_equal(self._checksum()):
                 raise ValueError("The ranks were started with different models or options.")
-            shape = ModelShape.from_config(self.pretrained.config)
+            shape = self.pretrained.shape
             share = Share(shape, rank, size, group.all_reduce)
             runner = start_runner(
                 self.config,
@@ -76,9 +75,9 @@ class Launch:
 
     def _checksum(self) -> int:
         """Of everything on which the ranks must agree."""
-        config, shape = self.config, ModelShape.from_config(self.pretrained.config)
+        config, shape = self.config, self.pretrained.shape
         formats = config.dtype, config.kv_cache_dtype, config.quantization
-        sizes = config.block_size, self.token_budget
+        sizes = config.block_size, self.token_budget, self.max_model_len
         settings = shape, self.device.type, formats, sizes, self._fingerprint()
         return zlib.crc32(repr(settings).encode())
 
@@ -100,7 +99,10 @@ def start_ranks(
     draft: DraftBytes = NO_DRAFT,
 ) -> Runner:
     """Returns on rank 0 alone. Under torchrun, the other ranks serve it here, and then exit."""
-    size, most = config.tensor_parallel_size, ModelShape.from_config(pretrained.config).kv_heads
+    size, most = config.tensor_parallel_size, pretrained.shape.kv_heads
+    if not (pretrained.definition and pretrained.definition.tensor_parallel_plan):
+        kind = pretrained.config.model_type
+        raise ValueError(f"model_type {kind!r} cannot be split. Leave tensor_parallel_size at 1.")
     if size > most:
         raise ValueError(
             f"Each rank needs a KV head, and this model has {most}. "

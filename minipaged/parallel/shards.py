@@ -19,6 +19,7 @@ from torch import Tensor
 from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import Model, ModelShape
+from minipaged.models.layer_memory import KV
 from minipaged.models.splits import (
     By,
     ColumnParallel,
@@ -57,10 +58,12 @@ class Share:
 
 def load_share(pretrained: Pretrained, backend: Backend, share: Share) -> Model:
     assert pretrained.definition  # tensor parallelism opens a model with model_impl="native"
-    plan = pretrained.definition.tensor_parallel_plan
+    plan = pretrained.definition.tensor_parallel_plan or {}
     model = load_model(pretrained, backend, partial(ShardedWeights, share=share, plan=plan))
     heads, kv_heads = share.count_heads(share.shape.heads), share.count_heads(share.shape.kv_heads)
-    model.shape = replace(share.shape, heads=heads, kv_heads=kv_heads)  # which sizes the cache
+    per_layer = [m._replace(kv_heads=kv_heads) for m in share.shape.per_layer if isinstance(m, KV)]
+    # The shape sizes the cache.
+    model.shape = replace(share.shape, heads=heads, kv_heads=kv_heads, per_layer=tuple(per_layer))
     return model
 
 

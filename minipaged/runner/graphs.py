@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from minipaged.memory.hybrid import make_block_manager
 from minipaged.models.base import Model
-from minipaged.runner.runner import Runner, flatten
+from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence, blocks_for
 from minipaged_kernels import Array, Batch, Graphs
 from minipaged_kernels.interface import Forward
@@ -33,16 +34,20 @@ class GraphRunner(Runner):
         self.longest_chunk, self.decodes_only = longest_chunk, graphs.decodes_only
         largest = min(most_rows, graphs.sizes[-1])
         sizes = [size for size in graphs.sizes if size < largest] + [largest]
-        width = min(blocks_for(max_length, self.block_size), self.num_blocks)
-        self.static = spare_rows(largest, width).on(self.backend)
+        widths = self.table_widths(max_length)
+        self.static = [spare_rows(largest, width).on(self.backend) for width in widths]
         try:
             for size in reversed(sizes):  # largest first, so that the others reuse its memory
-                batch = first_rows(self.static, size)
-                self.replays[size] = graphs.record(partial(self.model.forward, batch, self.caches))
-            self._check_a_replay(min(4, largest, self.num_blocks), length=min(2, self.block_size))
+                batches = [first_rows(batch, size) for batch in self.static]
+                self.replays[size] = graphs.record(partial(self.forward, batches))
+            self._check_a_replay(min(4, largest))
         except BaseException:
             self.replays.clear()
             raise
+
+    def table_widths(self, max_length: int) -> list[int]:
+        """The most that each of a step's batches can have."""
+        return [min(blocks_for(max_length, self.block_size), self.num_blocks)]
 
     def run(self, chunks: list[Chunk]) -> Array:
         rows = sum(map(len, chunks))
@@ -50,10 +55,11 @@ class GraphRunner(Runner):
         with on_device(self.backend.device):
             if size is None or max(map(len, chunks)) > self.longest_chunk:
                 return super().run(chunks)
-            self._fill_buffers(flatten(chunks, self.block_size), size)
+            for static, batch in zip(self.static, self.batches(chunks), strict=True):
+                self._fill_buffers(static, batch, size)
             return self.replays[size]()[:rows]
 
-    def _fill_buffers(self, batch: Batch, size: int) -> None:
+    def _fill_buffers(self, static: Batch, batch: Batch, size: int) -> None:
         has_longer_chunks = len(batch.positions) > len(batch.context_lens)
         if has_longer_chunks and self.decodes_only:
             batch = as_decodes(batch)
@@ -63,16 +69,25 @@ class GraphRunner(Runner):
         # Where a sequence has several rows, the spare sequences after it have none.
         np.maximum.accumulate(padded.query_starts, out=padded.query_starts)
         # Table columns past this batch's width keep old numbers, which no context length reaches.
-        for buffer, new in zip(self.static, padded.on(self.backend), strict=True):
+        for buffer, new in zip(static, padded.on(self.backend), strict=True):
             corner = tuple(slice(length) for length in new.shape)
             buffer[corner] = new
 
-    def _check_a_replay(self, count: int, length: int) -> None:
-        sequences = [Sequence([block] * length, block_table=[block]) for block in range(count)]
-        super().run([Chunk(sequence, 0, length) for sequence in sequences])
-        decodes = [Chunk(sequence, length - 1, length) for sequence in sequences]
-        eager = torch.as_tensor(super().run(decodes))
-        require_close("A graph's replay", torch.as_tensor(self.run(decodes)), eager)
+    def _check_a_replay(self, count: int) -> None:
+        """On the second token of each of so many sequences."""
+        blocks = make_block_manager(self.num_blocks, self.layout, enable_prefix_caching=False)
+        sequences = [Sequence([token_id] * 2) for token_id in range(count)]
+        sequences = [sequence for sequence in sequences if blocks.admit(sequence, [])]
+        for start in range(2):
+            chunks = [Chunk(each, start, start + 1) for each in sequences if blocks.grow(each)]
+            if not chunks:  # a draft model's pool may be that small
+                return
+            blocks.prepare(chunks)
+            eager = torch.as_tensor(super().run(chunks))
+            require_close("A graph's replay", torch.as_tensor(self.run(chunks)), eager)
+            for chunk in chunks:
+                chunk.sequence.num_computed = chunk.end
+                blocks.cache_computed_blocks(chunk.sequence)
 
     def check_health(self) -> None:
         if self.backend.device.type == "cuda":

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from minipaged.memory.manager import Move
-from minipaged_kernels import Backend, KVCache
+from minipaged_kernels import Array, Backend
 
 
 class Mover:
-    def __init__(self, backend: Backend, caches: list[KVCache]) -> None:
+    def __init__(self, backend: Backend, arrays: list[Array]) -> None:
         self.backend = backend
-        pools = [torch.as_tensor(array) for cache in caches for array in cache]
+        pools = [torch.as_tensor(array) for array in arrays]  # axis 0 is the block
         # Only the bits matter, and torch cannot index every 16-bit dtype.
         self.pools = [pool.view(torch.int16) if pool.itemsize == 2 else pool for pool in pools]
         self.hosts: list[Tensor] = []  # one for each pool, if blocks can be swapped out

@@ -1,11 +1,13 @@
 """A schedule becomes one flat batch, and goes through the model."""
 
 from array import array
+from collections.abc import Collection
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from minipaged.memory.layout import Layout
 from minipaged.models.base import Model
 from minipaged.runner.mover import Mover
 from minipaged.sequence import Chunk
@@ -19,18 +21,27 @@ class Runner:
         self.model = model
         self.backend = model.backend
         self.num_blocks = num_blocks
-        self.block_size = block_size
+        self.block_size, self.layout = block_size, Layout(block_size)
         self.bytes_per_block = block_size * model.shape.kv_bytes_per_token(self.backend.kv_dtype)
+        self.allocate()
+
+    def allocate(self) -> None:
         self.caches = [
-            self.backend.allocate_cache(num_blocks, block_size, kv_heads, head_size)
-            for kv_heads, head_size in model.shape.kv_shapes
+            self.backend.allocate_cache(self.num_blocks, self.block_size, kv_heads, head_size)
+            for kv_heads, head_size in self.model.shape.kv_shapes
         ]
-        self.mover = Mover(self.backend, self.caches)
+        self.mover = Mover(self.backend, [array for cache in self.caches for array in cache])
 
     def run(self, chunks: list[Chunk]) -> Array:
         """Store the chunks' K/V, and return their hidden states end to end: [tokens, hidden]."""
-        batch = flatten(chunks, self.block_size)
-        return self.model.forward(batch.on(self.backend), self.caches)
+        return self.forward([batch.on(self.backend) for batch in self.batches(chunks)])
+
+    def batches(self, chunks: list[Chunk]) -> list[Batch]:
+        """One, unless the layers keep different things: see `hybrid.py`."""
+        return [flatten(chunks, self.block_size)]
+
+    def forward(self, batches: list[Batch]) -> Array:
+        return self.model.forward(batches[0], self.caches)
 
     def logits(self, hidden: Array, rows: list[int]) -> Tensor:
         """[rows, vocabulary]. The head is the largest matrix, so only wanted rows go through it."""
@@ -48,7 +59,9 @@ class Runner:
         self.mover = Mover(self.backend, [])
 
 
-def flatten(chunks: list[Chunk], block_size: int) -> Batch:
+def flatten(
+    chunks: list[Chunk], block_size: int, block_tables: Collection[list[int]] = ()
+) -> Batch:
     """With 4-token blocks, a decode at position 5 and a new 3-token prompt give:
 
     block_tables  [[7, 2], [4, _]]
@@ -57,12 +70,12 @@ def flatten(chunks: list[Chunk], block_size: int) -> Batch:
     query_starts  [0, 1, 4]
     context_lens  [6, 3]
     """
-    padding = [0] * max(len(chunk.sequence.block_table) for chunk in chunks)
+    block_tables = block_tables or [chunk.sequence.block_table for chunk in chunks]
+    padding = [0] * max(map(len, block_tables))
     flat_tables = array("Q")  # it takes in a list three times as fast as NumPy does
     token_ids: list[int] = []
     query_starts = [0]
-    for chunk in chunks:
-        table = chunk.sequence.block_table
+    for chunk, table in zip(chunks, block_tables, strict=True):
         flat_tables.fromlist(table)
         flat_tables.fromlist(padding[len(table) :])
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]

@@ -8,8 +8,10 @@ import torch
 
 from minipaged.config import EngineConfig
 from minipaged.models.base import Model
+from minipaged.runner.hybrid import make_runner
+from minipaged.runner.placement import Placement
 from minipaged.runner.runner import Runner
-from minipaged.sequence import Chunk, Sequence, blocks_for
+from minipaged.sequence import blocks_for
 from minipaged_kernels import Draw
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.reference import QUERIES_AT_ONCE
@@ -18,6 +20,7 @@ logger = logging.getLogger("minipaged")
 
 GPU_MARGIN = 512 * 2**20  # for CUDA graphs, and for gaps between allocations
 DEFAULT_SWAP_BYTES = 4 * 2**30
+STATES_EACH = 20  # that a sequence could use at once: its own two, snapshots, and a draft's
 
 
 class DraftBytes(NamedTuple):
@@ -43,6 +46,7 @@ def cpu_budget(local_ranks: int, draft_weight_bytes: int) -> PoolBudget:
 def gpu_budget(
     config: EngineConfig,
     model: Model,
+    placement: Placement,
     weight_bytes: int,
     token_budget: int,
     max_model_len: int,
@@ -51,7 +55,7 @@ def gpu_budget(
     """What the largest step needs is measured, by running one."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run_largest_step(model, config, token_budget, max_model_len)
+    run_largest_step(model, placement, config, token_budget, max_model_len)
     reserve = torch.cuda.max_memory_allocated() - before + GPU_MARGIN + draft_weight_bytes
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
@@ -60,18 +64,16 @@ def gpu_budget(
 
 
 def run_largest_step(
-    model: Model, config: EngineConfig, token_budget: int, max_model_len: int
+    model: Model, placement: Placement, config: EngineConfig, token_budget: int, max_model_len: int
 ) -> None:
     """Only its memory matters, so every table points at the one block there is."""
     count = min(config.max_num_seqs, token_budget)
     length = min(math.ceil(token_budget / count), max_model_len)
-    table = [0] * blocks_for(max_model_len, config.block_size)
-    sequence = Sequence([0] * max_model_len, block_table=table)
     # The reference's attention needs most memory for a whole slice of queries at full context.
     late = max(length, min(QUERIES_AT_ONCE, token_budget, max_model_len))
-    chunks = [Chunk(sequence, max_model_len - late, max_model_len)]
-    runner = Runner(model, 1, config.block_size)
-    hidden = runner.run(chunks + [Chunk(sequence, 0, length)] * (count - 1))
+    chunks = [placement.layout.placeholder(max_model_len - late, max_model_len)]
+    runner = make_runner(model, 1, placement)
+    hidden = runner.run(chunks + [placement.layout.placeholder(0, length)] * (count - 1))
     logits = runner.logits(hidden, list(range(count)))
     logprobs = logits.log_softmax(-1)  # as if every request wanted them, and top-p too
     draw = Draw(temperature=1, top_k=logits.shape[1], top_p=0.5, min_p=0, uniform=0)
@@ -80,19 +82,21 @@ def run_largest_step(
 
 def choose_num_blocks(
     config: EngineConfig,
-    model: Model,
+    placement: Placement,
     max_model_len: int,
     budget: PoolBudget,
     draft_bytes_per_token: int,
 ) -> int:
-    token_bytes = model.shape.kv_bytes_per_token(model.backend.kv_dtype) + draft_bytes_per_token
-    block_bytes = config.block_size * token_bytes
+    """The option `num_blocks` counts blocks for all layers, so each group gets so many."""
+    layout, groups = placement.layout, len(placement.layout.windows)
+    block_bytes = config.block_size * (placement.bytes_per_token + draft_bytes_per_token)
     if config.num_blocks:
         num_blocks = config.num_blocks
     elif config.kv_cache_memory_bytes:
         num_blocks = config.kv_cache_memory_bytes // block_bytes
     else:
-        ever_needed = config.max_num_seqs * blocks_for(max_model_len, config.block_size)
+        states = math.ceil(STATES_EACH * layout.state_blocks / groups)
+        ever_needed = config.max_num_seqs * (blocks_for(max_model_len, config.block_size) + states)
         num_blocks = min(budget.default // block_bytes, ever_needed)
 
     size, tokens = num_blocks * block_bytes, num_blocks * config.block_size
@@ -101,18 +105,24 @@ def choose_num_blocks(
             f"A KV pool of {size / 1e9:,.1f} GB does not fit in the {budget.most / 1e9:.1f} GB of "
             "memory available. Lower num_blocks or kv_cache_memory_bytes."
         )
-    if tokens < 2:
+    longest = layout.longest_sequence(num_blocks * groups, max_model_len)
+    if longest < 2:
+        least = math.ceil(layout.blocks_needed(2) / groups)
         raise ValueError(
-            f"The KV pool is too small to use: a block takes {block_bytes:,} bytes. Raise "
-            "num_blocks, kv_cache_memory_bytes or gpu_memory_utilization, or free some memory."
+            f"The KV pool is too small to use: a block takes {block_bytes:,} bytes, and the "
+            f"shortest request needs {least}. Raise num_blocks, kv_cache_memory_bytes or "
+            "gpu_memory_utilization, or free some memory."
         )
     logger.info(f"KV pool: {tokens:,} tokens in {num_blocks:,} blocks, up to {size / 1e6:,.0f} MB.")
-    if tokens < max_model_len:
+    if layout.state_blocks:
+        states = 2 * layout.state_blocks * placement.block_bytes
+        logger.info(f"Of that, each running sequence takes {states / 1e6:,.1f} MB for its states.")
+    if longest < max_model_len:
         logger.warning(
-            f"The KV pool holds {tokens:,} tokens, fewer than max_model_len ({max_model_len:,}). "
+            f"The KV pool holds {longest:,} tokens, fewer than max_model_len ({max_model_len:,}). "
             "No sequence can be longer than the pool."
         )
-    return num_blocks
+    return num_blocks * groups
 
 
 def pool_option(config: EngineConfig, device: torch.device) -> str:

@@ -11,12 +11,13 @@ from minipaged.loading.footprint import require_memory
 from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
-from minipaged.models.base import Model, ModelShape
+from minipaged.models.base import Model, experts_per_token
 from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
 from minipaged.runner.graphs import GraphRunner, on_device
+from minipaged.runner.hybrid import make_runner
+from minipaged.runner.placement import place_layers
 from minipaged.runner.runner import Runner
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes, choose_num_blocks, cpu_budget, gpu_budget
-from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Backend, Draw
 
 
@@ -40,28 +41,32 @@ def start_runner(
     """
     dtype = choose_dtype(config, device, pretrained.config)
     with on_device(device):
-        backend = choose_backend(config, device, dtype, ModelShape.from_config(pretrained.config))
+        backend = choose_backend(config, device, dtype, pretrained.shape)
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):
                     widens, ranks = backend.widens_weights, config.tensor_parallel_size
                     require_memory("The model", pretrained, dtype, widens, backend.quantized, ranks)
-                model = load(pretrained, backend)
-                budget = cpu_budget(local_ranks, draft.weights)
+                model, weight_bytes = load(pretrained, backend), 0
             else:
                 before = torch.cuda.memory_allocated()
                 model = load(pretrained, backend)
                 agree(0)  # a rank that failed to load is noticed here, and not by NCCL
                 weight_bytes = torch.cuda.memory_allocated() - before
-                budget = gpu_budget(
-                    config, model, weight_bytes, token_budget, max_model_len, draft.weights
-                )
-            if is_draft and config.num_blocks:  # both pools were sized with the model's
-                num_blocks = config.num_blocks
+            placement = place_layers(
+                model.shape, backend.kv_dtype, config.block_size, max_model_len, token_budget
+            )
+            if device.type == "cpu":
+                budget = cpu_budget(local_ranks, draft.weights)
             else:
-                mine = choose_num_blocks(config, model, max_model_len, budget, draft.per_token)
+                sizes = weight_bytes, token_budget, max_model_len, draft.weights
+                budget = gpu_budget(config, model, placement, *sizes)
+            if is_draft and config.num_blocks:  # both pools were sized with the model's
+                num_blocks = config.num_blocks * len(placement.layout.windows)
+            else:
+                mine = choose_num_blocks(config, placement, max_model_len, budget, draft.per_token)
                 num_blocks = agree(mine)
-            runner = GraphRunner(model, num_blocks, config.block_size)
+            runner = make_runner(model, num_blocks, placement)
         except torch.OutOfMemoryError as error:
             raise ValueError(
                 "The GPU has too little memory for this model and its largest step. Choose a "
@@ -70,7 +75,9 @@ def start_runner(
         if backend.needs_warm_up:
             warm_up(runner)
         # A graph repeats only our kernels: not Transformers' Python, nor an all-reduce.
-        if not config.enforce_eager and pretrained.definition and config.tensor_parallel_size == 1:
+        is_ours = pretrained.definition and config.tensor_parallel_size == 1
+        is_plain = not (placement.layout.state_blocks or experts_per_token(pretrained.config))
+        if is_ours and not config.enforce_eager and (is_plain or backend.replays_everything):
             longest = longest_replayed_chunk(config, is_draft)
             most_rows = min(config.max_num_seqs * longest, token_budget)
             record_graphs(runner, most_rows, max_model_len, longest)
@@ -87,7 +94,7 @@ def warm_up(runner: Runner) -> None:
     """Call every kernel, on one token and on two, so that none is compiled during a request."""
     draw = Draw(temperature=1, top_k=1, top_p=1, min_p=0, uniform=0)
     for count in (1, 2):
-        hidden = runner.run([Chunk(Sequence([0], block_table=[0]), 0, 1)] * count)
+        hidden = runner.run([runner.layout.placeholder(0, 1)] * count)
         logits = runner.logits(hidden, [0] * count)
         runner.backend.sample(logits, [draw] * count)
     token_ids, counts = np.zeros(0, np.int32), np.zeros(count, np.int32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minipaged.runner import Runner
-from minipaged.sequence import Chunk, Sequence
+from minipaged.speculation.experts import ExpertShare
 from minipaged_kernels import Draw
 
 MEASURED_ROWS = {"cpu": 16, "cuda": 512}  # enough for a pass to be compute-bound
@@ -21,18 +21,25 @@ class PassTime(NamedTuple):
     memory_seconds: float  # to read the weights
     row_seconds: float  # for one row's arithmetic
     lone_row_seconds: float | None = None  # a pass of one row has kernels of its own
+    experts: ExpertShare | None = None  # with them, more rows read more weights
 
     def __call__(self, rows: int) -> float:
         if rows == 1 and self.lone_row_seconds:
             return self.lone_row_seconds
-        return math.cbrt(self.memory_seconds**3 + (self.row_seconds * rows) ** 3)
+        reading = self.memory_seconds * (self.experts.weights_read(rows) if self.experts else 1)
+        return math.cbrt(reading**3 + (self.row_seconds * rows) ** 3)
 
 
-def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
-    """It writes into block 0, so call it before the first request."""
+def measure_pass_time(
+    runner: Runner, most_rows: int, experts: ExpertShare | None = None
+) -> PassTime:
+    """It writes into block 0, so call it before the first request.
+
+    Its rows are all alike, so they choose the same experts, and read what one row reads.
+    """
 
     def seconds(rows: int) -> float:
-        chunks = [Chunk(Sequence([0], block_table=[0]), 0, 1)] * rows
+        chunks = [runner.layout.placeholder(0, 1)] * rows
         start = time.perf_counter()
         logits = runner.logits(runner.run(chunks), list(range(rows)))
         runner.backend.sample(logits, [Draw(0, logits.shape[1], 1, 0, 0)] * rows)  # waits for a GPU
@@ -50,7 +57,8 @@ def measure_pass_time(runner: Runner, most_rows: int) -> PassTime:
     two = min(max(two, one), 1.4 * one)
     row_seconds = math.cbrt((many**3 - two**3) / (rows**3 - 2**3))
     row_seconds = min(max(row_seconds, two / rows / 4), two / 2.5)
-    return PassTime(math.cbrt(two**3 - (2 * row_seconds) ** 3), row_seconds, one)
+    memory_seconds = math.cbrt(two**3 - (2 * row_seconds) ** 3)
+    return PassTime(memory_seconds, row_seconds, one, experts)
 
 
 def _is_settled(seconds: tuple[float, ...]) -> bool:

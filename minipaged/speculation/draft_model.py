@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from minipaged.memory.manager import BlockManager
+from minipaged.memory.hybrid import make_block_manager
 from minipaged.memory.prefix_cache import BlockKey
 from minipaged.runner import Runner
 from minipaged.sampling.sampler import GREEDY_BELOW, sample
@@ -44,7 +44,7 @@ class DraftModelProposer:
         self.target_seconds = target_seconds  # of the target's decode step
         self.target_vocab_size = target_vocab_size
         self.max_length, self.token_budget = max_length, token_budget
-        self.blocks = BlockManager(runner.num_blocks, runner.block_size, enable_prefix_caching)
+        self.blocks = make_block_manager(runner.num_blocks, runner.layout, enable_prefix_caching)
         self.followers: dict[Sequence, Follower] = {}
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
@@ -96,6 +96,7 @@ class DraftModelProposer:
                 chunks[draft] = Chunk(follower, follower.num_computed, end)
                 budget -= len(chunks[draft])
                 being_filled.add(self.blocks.next_key(follower))
+        self.blocks.prepare(list(chunks.values()))
         self.runner.mover.move(self.blocks.take_moves())
         return chunks
 
@@ -118,7 +119,7 @@ class DraftModelProposer:
         return follower
 
     def _find_blocks(self, follower: Follower, being_filled: set[BlockKey | None]) -> bool:
-        if len(follower) > self.blocks.pool.num_free * self.blocks.block_size:
+        if self.blocks.layout.blocks_needed(len(follower)) > self.blocks.pool.num_free:
             for sequence, other in self.followers.items():
                 if not sequence.block_table:  # it has been preempted
                     self.blocks.free(other)

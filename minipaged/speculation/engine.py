@@ -70,10 +70,11 @@ class SpeculatingEngine(Engine):
 
     def stats(self) -> EngineStats:
         stats = super().stats()
-        draft_bytes = sum(model.runner.bytes_per_block for model in self._draft_models)
+        runners = [model.runner for model in self._draft_models]
+        draft_bytes = sum(each.num_blocks * each.bytes_per_block for each in runners)
         return replace(
             stats,
-            bytes_per_block=stats.bytes_per_block + draft_bytes,
+            bytes_per_block=stats.bytes_per_block + draft_bytes // stats.num_blocks,
             draft_tokens=self.speculator.draft_tokens,
             accepted_tokens=self.speculator.accepted_tokens,
         )

@@ -15,16 +15,17 @@ from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.loading.weight_files import find_weight_files
 from minipaged.memory.manager import BlockManager
-from minipaged.models.base import ModelShape
 from minipaged.models.bridge.support import count_parameters
 from minipaged.models.rope import context_limit
 from minipaged.runner import Runner
 from minipaged.runner.devices import choose_dtype, choose_kv_dtype, uses_cpu_kernels
+from minipaged.runner.placement import place_layers
 from minipaged.runner.sizing import DraftBytes
 from minipaged.runner.startup import start_runner
 from minipaged.speculation.costs import measure_pass_time
 from minipaged.speculation.draft import Proposer
 from minipaged.speculation.draft_model import DraftModelProposer
+from minipaged.speculation.experts import expert_share
 from minipaged.speculation.ngram import NgramProposer
 from minipaged.speculation.speculator import Speculator
 from minipaged.text.tokenizer import Tokenizer
@@ -43,14 +44,18 @@ class DraftModel:
     config: EngineConfig
     device: torch.device
 
-    def memory_needed(self) -> DraftBytes:
+    def memory_needed(self, max_model_len: int, token_budget: int) -> DraftBytes:
         config, description = self.config, self.pretrained.config
         dtype = choose_dtype(config, self.device, description)
         kv_dtype = choose_kv_dtype(config, self.device, dtype)
         parameters, quantized = count_parameters(description), bool(config.quantization)
         weights = loaded_bytes(self.pretrained, parameters, dtype, widens=True, quantized=quantized)
-        per_token = ModelShape.from_config(description).kv_bytes_per_token(kv_dtype)
-        return DraftBytes(int(weights), per_token)
+        sizes = config.block_size, self.max_length(max_model_len), token_budget
+        placement = place_layers(self.pretrained.shape, kv_dtype, *sizes)
+        return DraftBytes(int(weights), placement.bytes_per_token)
+
+    def max_length(self, max_model_len: int) -> int:
+        return min(max_model_len, context_limit(self.pretrained.config)[0])
 
 
 def open_draft_model(
@@ -111,6 +116,7 @@ def _find_tokenizer(pretrained: Pretrained) -> Any:
 
 def start_speculator(
     speculation: SpeculativeConfig,
+    target: Pretrained,
     draft: DraftModel | None,
     runner: Runner,
     blocks: BlockManager,
@@ -119,15 +125,16 @@ def start_speculator(
 ) -> Speculator:
     shortest, longest = speculation.lookup_sizes
     proposers: list[Proposer] = [NgramProposer(shortest, longest)]
-    pass_time = measure_pass_time(runner, token_budget)
+    pass_time = measure_pass_time(runner, token_budget, expert_share(target.config))
     if draft:
-        max_length = min(max_model_len, context_limit(draft.pretrained.config)[0])
-        config = dataclasses.replace(draft.config, num_blocks=runner.num_blocks)
+        max_length = draft.max_length(max_model_len)
+        num_blocks = runner.num_blocks // len(runner.layout.windows)  # as the option counts them
+        config = dataclasses.replace(draft.config, num_blocks=num_blocks)
         with explain_failure(REFUSAL):
             own = start_runner(
                 config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
             )
-        own_time = measure_pass_time(own, token_budget)
+        own_time = measure_pass_time(own, token_budget, expert_share(draft.pretrained.config))
         caching, vocab_size = blocks.enable_prefix_caching, runner.model.shape.vocab_size
         proposers.append(
             DraftModelProposer(

@@ -25,11 +25,8 @@ def harsh_llm(model, **options):
     if "tokenizer" not in options and not isinstance(model, str | Path):
         options["skip_tokenizer_init"] = True
     llm = LLM(model, **{"device": "cpu"} | options)
-    for cache in llm.engine.runner.caches:
-        for array in cache:
-            fill_with_nan(array)
-    for host in llm.engine.runner.mover.hosts:
-        fill_with_nan(host)
+    for array in llm.engine.runner.mover.pools + llm.engine.runner.mover.hosts:
+        fill_with_nan(array)
 
     schedule = llm.engine._schedule
     llm.steps = []  # for each step, the (start, end) of its chunks

@@ -1,18 +1,32 @@
 """The back end's methods: each allocates a result and calls one kernel."""
 
+from collections.abc import Iterable
+from functools import partial
+
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.cpu import formats, rowwise
+from minipaged_kernels.cpu import elementwise, formats, recurrent, rowwise
 from minipaged_kernels.cpu.attention import paged_attention
 from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memory
+from minipaged_kernels.cpu.experts import PackedExperts, route
 from minipaged_kernels.cpu.int8 import Int8Linear
 from minipaged_kernels.cpu.jit import record, thread_count
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
 from minipaged_kernels.cpu.sample import mask_logits, penalise, sample
-from minipaged_kernels.interface import Activation, Batch, Draw, Graphs, KVCache, Linear
+from minipaged_kernels.interface import (
+    Activation,
+    Batch,
+    Draw,
+    Experts,
+    Graphs,
+    KVCache,
+    Linear,
+    Routing,
+    StateCache,
+)
 
 # Empty arrays rather than None, so that one compiled kernel serves both cases.
 _NO_BIAS = np.empty(0, np.float32)
@@ -35,6 +49,7 @@ class CpuBackend:
     widens_weights = False
     has_own_matmul = True
     needs_warm_up = True
+    replays_everything = True
 
     def __init__(
         self,
@@ -58,10 +73,15 @@ class CpuBackend:
     def array(self, data: Tensor | ndarray) -> ndarray:
         return np.ascontiguousarray(data)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+        if in_floats:
+            return Float32Linear(weight, bias, self.arena)
+        return self._pack(weight, self.arena, bias)
+
+    def _pack(self, weight: Tensor, arena: Arena, bias: Tensor | None = None) -> PackedLinear:
         if self.weight_dtype != torch.float32:
             weight = weight.to(self.weight_dtype)
-        return self.layer(weight, bias, self.arena)
+        return self.layer(weight, bias, arena)
 
     def allocate_cache(
         self, num_blocks: int, block_size: int, kv_heads: int, head_size: int
@@ -133,3 +153,67 @@ class CpuBackend:
         tokens = np.empty(len(draws), np.int64)
         sample(logits.numpy(), np.array(draws, np.float32), tokens)
         return tokens.tolist()
+
+    def allocate_pool(self, num_blocks: int, block_floats: int) -> ndarray:
+        return aligned_empty((num_blocks, block_floats), np.float32)
+
+    def rms_norm(self, x: ndarray, weight: ndarray, eps: float) -> ndarray:
+        out = np.empty(x.shape, np.float32)
+        elementwise.rms_norm(x, weight, eps, out)
+        return out
+
+    def add(self, x: ndarray, y: ndarray, x_scale: float = 1.0, y_scale: float = 1.0) -> ndarray:
+        out = np.empty(x.shape, np.float32)
+        elementwise.add(x, y, x_scale, y_scale, out)
+        return out
+
+    def gate(self, x: ndarray, gates: ndarray, activation: Activation) -> ndarray:
+        out = np.empty(x.shape, np.float32)
+        elementwise.gate(x, gates, int(activation), out)
+        return out
+
+    def soft_cap(self, logits: ndarray, cap: float) -> ndarray:
+        elementwise.soft_cap(logits, cap)
+        return logits
+
+    def rotate(self, queries: ndarray, rotation: ndarray) -> ndarray:
+        rowwise.rotate(queries, rotation)
+        return queries.reshape(len(queries), -1, rotation.shape[1])
+
+    def causal_conv(
+        self, x: ndarray, weight: ndarray, bias: ndarray, cache: StateCache, batch: Batch
+    ) -> ndarray:
+        out = np.empty(x.shape, np.float32)
+        recurrent.causal_conv(x, weight, bias, *_states(cache, batch), self.threads, out)
+        return out
+
+    def gated_delta_rule(
+        self,
+        qkv: ndarray,
+        gates: ndarray,
+        decay_parameters: ndarray,
+        key_shape: tuple[int, int],
+        cache: StateCache,
+        batch: Batch,
+    ) -> ndarray:
+        out = np.empty((len(qkv), qkv.shape[1] - 2 * key_shape[0] * key_shape[1]), np.float32)
+        inputs = qkv, gates, decay_parameters, *key_shape
+        recurrent.gated_delta_rule(*inputs, *_states(cache, batch), self.threads, out)
+        return out
+
+    def route(self, logits: ndarray, routing: Routing) -> tuple[ndarray, ndarray]:
+        top_k, *rule = routing
+        shape = len(logits), top_k
+        chosen, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
+        route(logits, *rule, chosen, weights)
+        return chosen, weights
+
+    def experts(
+        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+    ) -> Experts:
+        activate = partial(self.activate, activation=activation, gated=True)
+        return PackedExperts(matrices, count, self._pack, self.arena, activate)
+
+
+def _states(cache: StateCache, batch: Batch) -> recurrent.States:
+    return *cache, batch.positions, batch.slots, batch.query_starts, batch.block_tables

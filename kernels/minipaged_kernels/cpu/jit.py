@@ -27,6 +27,7 @@ T = TypeVar("T")
 Launch = tuple[Any, tuple[Any, ...]]  # a compiled function and its arguments
 
 FEW_ROWS = 8  # a small operation on fewer is not worth a second thread
+ALWAYS = sys.maxsize  # as `serial_below`, for a kernel that cannot be shared out
 
 # Functions that only kernels call. Without `fastmath` the compiler may not reorder arithmetic,
 # which is what keeps a row's result independent of the batch around it.
@@ -35,8 +36,8 @@ helper = numba.njit(**_HELPER)
 INLINE = {**_HELPER, "forceinline": True}
 inline = numba.njit(**INLINE)
 
-# The kernels, and the two files whose constants are compiled into them.
-COMPILED_FROM = ("cpu/*.py", "interface.py", "quantization.py")
+# The kernels, and the files whose constants are compiled into them.
+COMPILED_FROM = ("cpu/*.py", "interface.py", "quantization.py", "experts.py")
 
 
 def cache_key(package: Path) -> str:
@@ -106,7 +107,8 @@ class Kernel:
         signature = tuple(numba.typeof(argument) for argument in arguments)
         thread_count()  # compiling starts the threads, so choose their layer first
         with _launch_lock, event.install_listener("numba:compile", _notice):
-            self.threaded.compile(signature)
+            if self.serial_below < ALWAYS:
+                self.threaded.compile(signature)
             if self.serial_below:
                 self.serial.compile(signature)
         self._built.add(arguments[self.typed_by].dtype)

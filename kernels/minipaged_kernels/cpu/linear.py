@@ -53,17 +53,12 @@ class PackedLinear:
         raise NotImplementedError
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        padded = len(self.bias)
-        out = np.empty((len(x), padded), np.float32)
+        out = np.empty((len(x), len(self.bias)), np.float32)
         if len(x) == 1:
             matvec(self.panels, self.bias, self.prepare(x), out, thread_count())
         else:
             matmul(self.panels, self.bias, stagger(self.prepare(x)), out, thread_count())
-        if padded == self.outputs:
-            return out
-        trimmed = np.empty((len(x), self.outputs), np.float32)
-        copy_columns(out, trimmed)
-        return trimmed
+        return without_padding(out, self.outputs)
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         out = np.empty((len(ids), self.inputs), np.float32)
@@ -94,6 +89,15 @@ def stagger(x: np.ndarray) -> np.ndarray:
     padded = np.empty((len(x), x.shape[1] + CACHE_LINE // x.itemsize), x.dtype)
     copy_columns(x, padded)
     return padded
+
+
+def without_padding(out: np.ndarray, outputs: int) -> np.ndarray:
+    """Drop the columns that only filled the last panel."""
+    if out.shape[1] == outputs:
+        return out
+    trimmed = np.empty((len(out), outputs), np.float32)
+    copy_columns(out, trimmed)
+    return trimmed
 
 
 def as_format(panels: Tensor, dtype: np.dtype) -> np.ndarray:

@@ -57,12 +57,12 @@ def _matmul_tasks(
             first, number = task // owned * ROWS_PER_PASS, start + task % owned
             height = min(ROWS_PER_PASS, rows - first)
             panel = address(panels) + number * depth * step
-            upcoming = _just_ahead(panel, step_bytes, LOOK_AHEAD)
+            upcoming = just_ahead(panel, step_bytes, LOOK_AHEAD)
             if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
                 following = start + likely_next(task, thread, owner, owned)
                 p = as_bytes(address(panels)) + following * panel_bytes
                 upcoming = p, p + panel_bytes // 2, step_bytes // 2
-            _multiply(
+            multiply_panel(
                 (address(out) + first * outputs + number * WIDTH, outputs),
                 (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
                 (address(x) + first * x.shape[1], x.shape[1]),
@@ -100,20 +100,20 @@ def _matvec_tasks(
                 break
             number = start + task
             panel = address(panels) + number * depth * step
-            _side_by_side(
+            side_by_side(
                 (address(out) + number * WIDTH, run * WIDTH),
                 (address(bias) + number * WIDTH, run * WIDTH),
                 (address(x), np.int64(0)),
                 (panel, step),
                 (stop - number + run - 1) // run,  # the last run may be shorter
                 depth,
-                _just_ahead(panel, panels.strides[1], LOOK_AHEAD // STREAMS),
+                just_ahead(panel, panels.strides[1], LOOK_AHEAD // STREAMS),
                 run * depth * step,
             )
 
 
 @inline
-def _just_ahead(panel: Pointer, step_bytes: int, distance: int) -> Upcoming:
+def just_ahead(panel: Pointer, step_bytes: int, distance: int) -> Upcoming:
     ahead = as_bytes(panel) + distance
     return ahead, ahead + CACHE_LINE, step_bytes
 
@@ -131,8 +131,8 @@ def _by_format(usual: Any, for_int8: Any) -> Any:
     return either
 
 
-_multiply = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, tile.build_groups))
-_side_by_side = _by_format(
+multiply_panel = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, tile.build_groups))
+side_by_side = _by_format(
     build_tile(STREAMS, partial(tile.build_products, side_by_side=True)),
     build_tile(STREAMS, partial(tile.build_groups, side_by_side=True)),
 )

@@ -37,7 +37,7 @@ def add_norm(
             residual[row, i] += x[row, i]
         summed, result = address(residual[row]), address(out[row])
         mean = _mean(summed, size) if centre else np.float32(0)
-        _normalise(result, summed, mean, address(weight), size, eps)
+        normalise(result, summed, mean, address(weight), size, eps)
         for i in range(len(bias)):
             out[row, i] += bias[i]
 
@@ -48,7 +48,7 @@ def norm_heads(qkv: np.ndarray, weight: np.ndarray, eps: float) -> None:
     for row in prange(len(qkv)):
         for index in range(count):
             head = address(qkv[row]) + index * size
-            _normalise(head, head, np.float32(0), address(weight[index]), size, eps)
+            normalise(head, head, np.float32(0), address(weight[index]), size, eps)
 
 
 @helper
@@ -60,7 +60,7 @@ def _mean(x: Pointer, size: int) -> np.float32:
 
 
 @helper
-def _normalise(
+def normalise(
     out: Pointer, x: Pointer, mean: np.float32, weight: Pointer, size: int, eps: float
 ) -> None:
     squares = splat(0.0)
@@ -79,17 +79,21 @@ def activate(x: np.ndarray, activation: int, out: np.ndarray) -> None:
     for row in prange(len(x)):
         source, target = address(x[row]), address(out[row])
         for i in range(0, size, WIDTH):
-            y = _apply(activation, load_some(source + i, size - i, np.float32(0)))
+            y = apply_activation(activation, load_some(source + i, size - i, np.float32(0)))
             if x.shape[1] > size:
                 y = y * load_some(source + size + i, size - i, np.float32(0))
             store_some(target + i, size - i, y)
 
 
 @inline
-def _apply(activation: int, x: Vector) -> Vector:
+def apply_activation(activation: int, x: Vector) -> Vector:
     zero, one = splat(0.0), splat(1.0)
     if activation == Activation.SILU.value:
         return x / (one + exp(zero - x))
+    if activation == Activation.SIGMOID.value:
+        return one / (one + exp(zero - x))
+    if activation == Activation.IDENTITY.value:
+        return x
     if activation == Activation.GELU_TANH.value:  # (1 + tanh(u)) / 2 is sigmoid(2u)
         u = splat(math.sqrt(2 / math.pi)) * fma(splat(0.044715) * x, x * x, x)
         return x / (one + exp(splat(-2.0) * u))
@@ -143,6 +147,14 @@ def write_cache(
                 keys[block, head, d, offset] = narrow(address(keys), key[d])
             for d in range(size):
                 values[block, head, offset, d] = narrow(address(values), value[d])
+
+
+@kernel(serial_below=FEW_ROWS)
+def rotate(heads: np.ndarray, rotation: np.ndarray) -> None:
+    size = rotation.shape[1]
+    for row in prange(len(heads)):
+        for first in range(0, heads.shape[1], size):
+            _rotate(address(heads[row]) + first, address(rotation[row]), size // 2)
 
 
 @inline

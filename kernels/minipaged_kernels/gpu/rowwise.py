@@ -11,6 +11,8 @@ from minipaged_kernels.interface import Activation
 SILU = tl.constexpr(Activation.SILU.value)
 GELU = tl.constexpr(Activation.GELU.value)
 GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
+RELU = tl.constexpr(Activation.RELU.value)
+SIGMOID = tl.constexpr(Activation.SIGMOID.value)
 
 
 @triton.jit
@@ -77,8 +79,10 @@ def activate(
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
         y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    else:
+    elif ACTIVATION == RELU:
         y = tl.where(y < 0, 0.0, y)
+    elif ACTIVATION == SIGMOID:
+        y = sigmoid(y)
     if GATED:
         y *= tl.load(source + SIZE, is_real, 0.0).to(tl.float32)
     tl.store(out + token * SIZE + column, y, is_real)

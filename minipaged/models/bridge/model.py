@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from minipaged.models.base import ModelShape
-from minipaged.models.bridge.support import Unsupported, windows
+from minipaged.models.bridge.support import Unsupported, read_shape, windows
 from minipaged_kernels import Array, Backend, Batch, KVCache
 
 NAME = "minipaged"
@@ -40,9 +39,8 @@ class Step:
 
     backend: Backend
     heads: int
-    batch: Batch
-    # For each layer in turn: its cache, its window, and (kv_heads, head_size).
-    layers: Iterator[tuple[KVCache, int | None, tuple[int, int]]]
+    # For each layer in turn: its batch, its cache, its window, and (kv_heads, head_size).
+    layers: Iterator[tuple[Batch, KVCache, int | None, tuple[int, int]]]
 
 
 def paged_attention(
@@ -63,7 +61,7 @@ def paged_attention(
         raise Unsupported("its layers drop the keyword argument that carries our block tables")
     if (layer := next(paged.layers, None)) is None:
         raise Unsupported("it calls attention more than once in a layer")
-    cache, window, (kv_heads, head_size) = layer
+    batch, cache, window, (kv_heads, head_size) = layer
     for name in others.keys() - HARMLESS:
         if others[name] is not None:
             raise Unsupported(f"its attention takes {name!r}, which our kernels lack")
@@ -73,15 +71,15 @@ def paged_attention(
         is_causal = getattr(module, "is_causal", True)
     if not is_causal:
         raise Unsupported("its attention is not causal")
-    ops, tokens = paged.backend, len(paged.batch.token_ids)
+    ops, tokens = paged.backend, len(batch.token_ids)
     sizes = [(1, count, tokens, head_size) for count in (paged.heads, kv_heads, kv_heads)]
     if [query.shape, key.shape, value.shape] != sizes:  # the kernels check no bounds
         raise Unsupported("its heads do not have the sizes that its config gives")
 
     qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1).flatten(1)
-    queries = ops.write_cache(ops.array(qkv.to(ops.dtype).contiguous()), cache, paged.batch)
+    queries = ops.write_cache(ops.array(qkv.to(ops.dtype).contiguous()), cache, batch)
     scale = head_size**-0.5 if scaling is None else float(scaling)
-    out = torch.as_tensor(ops.attention(queries, cache, paged.batch, scale, window))
+    out = torch.as_tensor(ops.attention(queries, cache, batch, scale, window))
     return out.view(1, tokens, paged.heads, -1).to(query.dtype), None
 
 
@@ -92,7 +90,7 @@ class TransformersModel:
     def __init__(self, original: Any, backend: Backend) -> None:
         self.backend = backend
         self.hf = _private_copy(original, backend)
-        self.shape = ModelShape.from_config(self.hf.config)
+        self.shape = read_shape(self.hf.config)
         self.windows = windows(self.hf.config)
         # We need logits for a few rows only, and some models scale or cap them after the matrix.
         # So the body is taken out, and what is left of the model's own `forward` is the head.
@@ -103,8 +101,9 @@ class TransformersModel:
         self.hf.config._attn_implementation = NAME
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Array:
-        layers = zip(caches, self.windows, self.shape.kv_shapes, strict=True)
-        step = Step(self.backend, self.shape.heads, batch, layers)
+        batches = map(batch.for_layer, range(len(caches)))
+        layers = zip(batches, caches, self.windows, self.shape.kv_shapes, strict=True)
+        step = Step(self.backend, self.shape.heads, layers)
         token_ids, positions = self._as_row(batch.token_ids), self._as_row(batch.positions)
         out = self._body(input_ids=token_ids, position_ids=positions, use_cache=False, paged=step)
         if next(step.layers, None):

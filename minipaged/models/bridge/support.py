@@ -45,8 +45,11 @@ def check_config(config: Any) -> None:
     for option in ("num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
         if not isinstance(getattr(config, option, None), int):
             raise Unsupported(f"its config gives no {option}")
-    ModelShape.from_config(config)
-    windows(config)
+    read_shape(config)
+
+
+def read_shape(config: Any) -> ModelShape:
+    return ModelShape.from_config(config).with_windows(windows(config))
 
 
 def windows(config: Any) -> list[int | None]:
@@ -60,12 +63,17 @@ def windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def count_parameters(config: Any, layers_only: bool = False, outside_linears: bool = False) -> int:
-    """Tied weights count once."""
+def empty_model(config: Any) -> Any:
+    """Transformers' model, with shapes but no memory."""
     from transformers import AutoModelForCausalLM
 
-    with torch.device("meta"):  # shapes without memory
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+
+
+def count_parameters(config: Any, layers_only: bool = False, outside_linears: bool = False) -> int:
+    """Tied weights count once."""
+    model = empty_model(config)
     linears = {name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     names = list(sizes)

@@ -1,0 +1,139 @@
+"""A mixture of experts. Rows are sorted by expert, so only chosen experts are read, each once.
+
+Routing and sorting are kernels too: a replayed step repeats only kernels.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numba import prange
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from minipaged_kernels.cpu.buffers import CACHE_LINE, Arena
+from minipaged_kernels.cpu.grouped_matmul import grouped_matmul
+from minipaged_kernels.cpu.jit import ALWAYS, FEW_ROWS, kernel, thread_count
+from minipaged_kernels.cpu.linear import PackedLinear, stagger, without_padding
+from minipaged_kernels.experts import SIGMOID_EPS
+
+Pack = Callable[[Tensor, Arena], PackedLinear]
+
+
+class Stack(Arena):
+    """One matrix of every expert, packed as any linear layer is, but side by side in one array."""
+
+    def __init__(self, count: int, arena: Arena) -> None:
+        self.count, self.arena = count, arena
+        self.layers: list[PackedLinear] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        if not self.layers:
+            self.panels = self.arena.empty((self.count, *shape), dtype)
+        if self.panels.shape[1:] != shape or self.panels.dtype != dtype:
+            raise ValueError("The experts of one layer differ in their shape or their dtype.")
+        return self.panels[len(self.layers)]
+
+    def multiply(self, prepared: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Rows `starts[e]` to `starts[e + 1]` go through expert e."""
+        first = self.layers[0]
+        out = np.empty((len(prepared), len(first.bias)), np.float32)
+        grouped_matmul(self.panels, first.bias, prepared, starts, out, thread_count())
+        return without_padding(out, first.outputs)
+
+
+class PackedExperts:
+    def __init__(
+        self,
+        matrices: Iterable[tuple[Tensor, Tensor]],
+        count: int,
+        pack: Pack,
+        arena: Arena,
+        activate: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self.gate_up, self.down, self.activate = Stack(count, arena), Stack(count, arena), activate
+        for gate_up, down in matrices:
+            self.gate_up.layers.append(pack(gate_up, self.gate_up))
+            self.down.layers.append(pack(down, self.down))
+
+    def __call__(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        starts, places = np.empty(self.down.count + 1, np.int64), np.empty(chosen.shape, np.int64)
+        sort_by_expert(chosen, starts, places)
+        prepared = self.gate_up.layers[0].prepare(x)
+        # A cache line more, for the reason that `stagger` gives.
+        rows = np.empty((chosen.size, prepared.shape[1] + CACHE_LINE // 4), np.float32)
+        scatter_rows(prepared, places, rows)
+        inner = self.activate(self.gate_up.multiply(rows, starts))
+        outputs = self.down.multiply(stagger(self.down.layers[0].prepare(inner)), starts)
+        out = np.empty(x.shape, np.float32)
+        combine(places, weights, outputs, out)
+        return out
+
+
+@kernel(serial_below=FEW_ROWS)
+def route(
+    logits: np.ndarray,  # [tokens, experts]
+    uses_sigmoid: bool,
+    bias: np.ndarray,
+    normalises: bool,
+    scales: np.ndarray,
+    chosen: np.ndarray,  # [tokens, top_k]
+    weights: np.ndarray,  # likewise
+) -> None:
+    experts, top_k = logits.shape[1], chosen.shape[1]
+    for row in prange(len(logits)):
+        scores, is_left = np.empty(experts, np.float32), np.ones(experts, np.bool_)
+        largest, total = max(logits[row]), 0.0
+        for expert in range(experts):
+            x = logits[row, expert]
+            scores[expert] = 1 / (1 + math.exp(-x)) if uses_sigmoid else math.exp(x - largest)
+            total = total + scores[expert]
+        for expert in range(0 if uses_sigmoid else experts):
+            scores[expert] /= total
+
+        chosen_total = SIGMOID_EPS if uses_sigmoid else 0.0
+        for rank in range(top_k):
+            best = -1  # some expert is chosen even if the scores are NaN
+            for e in range(experts):
+                if is_left[e] and (best < 0 or scores[e] + bias[e] > scores[best] + bias[best]):
+                    best = e
+            chosen[row, rank], is_left[best] = best, False
+            chosen_total = chosen_total + scores[best]
+        for rank in range(top_k):
+            best = chosen[row, rank]
+            weights[row, rank] = scores[best] / (chosen_total if normalises else 1) * scales[best]
+
+
+@kernel(serial_below=ALWAYS)
+def sort_by_expert(chosen: np.ndarray, starts: np.ndarray, places: np.ndarray) -> None:
+    """A counting sort. Each choice gets its place among rows `starts[e]` to `starts[e + 1]`."""
+    tokens, top_k = chosen.shape
+    for expert in range(len(starts)):
+        starts[expert] = 0
+    for token, rank in np.ndindex(tokens, top_k):
+        places[token, rank] = starts[chosen[token, rank] + 1]
+        starts[chosen[token, rank] + 1] += 1
+    for expert in range(1, len(starts)):
+        starts[expert] += starts[expert - 1]
+    for token, rank in np.ndindex(tokens, top_k):
+        places[token, rank] += starts[chosen[token, rank]]
+
+
+@kernel(serial_below=FEW_ROWS)
+def scatter_rows(x: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    for token in prange(len(x)):
+        for place in places[token]:
+            for i in range(x.shape[1]):
+                out[place, i] = x[token, i]
+
+
+@kernel(serial_below=FEW_ROWS)
+def combine(places: np.ndarray, weights: np.ndarray, outputs: np.ndarray, out: np.ndarray) -> None:
+    """A token's experts are summed in its own order of choice, whatever else is in the batch."""
+    for token in prange(len(places)):
+        for i in range(out.shape[1]):
+            out[token, i] = 0
+        for rank in range(places.shape[1]):
+            place, weight = places[token, rank], weights[token, rank]
+            for i in range(out.shape[1]):
+                out[token, i] += weight * outputs[place, i]
