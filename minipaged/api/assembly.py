@@ -1,5 +1,6 @@
 """Putting an engine together: a validator, a scheduler with its blocks, and a runner."""
 
+import logging
 import os
 from typing import Any
 
@@ -29,6 +30,8 @@ from minipaged.speculation.startup import open_draft_model, start_speculator
 from minipaged.text.tokenizer import Tokenizer
 from minipaged.text.tokenizer_files import load_tokenizer, own_tokenizer
 from minipaged.text.tool_formats import Parsers
+
+logger = logging.getLogger("minipaged")
 
 # Tokens in a step. More is no faster, and keeps running streams waiting longer.
 TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
@@ -90,6 +93,8 @@ def choose_max_model_len(config: EngineConfig, pretrained: Pretrained) -> int:
     limit, reason = context_limit(pretrained.config)
     if config.max_model_len and config.max_model_len > limit:
         raise ValueError(f"max_model_len can be at most {limit}: {reason}.")
+    if not config.max_model_len and limit < (stated := pretrained.config.max_position_embeddings):
+        logger.warning(f"The context is {limit:,} tokens, not the config's {stated:,}: {reason}.")
     return config.max_model_len or limit
 
 

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 
 from minipaged.bench.workloads import Job
-from minipaged.models.base import ModelShape
+from minipaged.loading.pretrained import Pretrained
+from minipaged.models.base import ModelShape, experts_per_token
 from minipaged.models.bridge.support import count_parameters
+from minipaged.models.layer_memory import KV
 from minipaged_kernels.cpu.ceilings import Ceilings, measure_ceilings
+
+
+def has_a_limit(pretrained: Pretrained) -> bool:
+    """The formula is for a dense model in which every layer attends to every token."""
+    is_plain = all(isinstance(each, KV) and not each.window for each in pretrained.shape.memories)
+    return is_plain and not experts_per_token(pretrained.config)
 
 
 def speed_limit(config: Any, jobs: list[Job]) -> dict[str, float]:

@@ -12,9 +12,10 @@ from minipaged import checks
 def decoder(
     family: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any
 ) -> dict[str, Any]:
+    name = family.removesuffix("_text").title().replace("_Moe", "Moe")
     return {
         "model_type": family,
-        "architectures": [f"{family.title()}ForCausalLM"],  # vLLM chooses its model code by this
+        "architectures": [f"{name}ForCausalLM"],  # vLLM chooses its model code by this
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": inner,
@@ -26,10 +27,23 @@ def decoder(
 
 
 _QWEN: dict[str, Any] = {"vocab_size": 151936, "tie_word_embeddings": True}
+_QWEN3_5: dict[str, Any] = {"linear_num_value_heads": 16, "tie_word_embeddings": True}
+_LFM2_LAYERS = ["conv", "conv", "full_attention", "conv"] * 2
+_GEMMA4: dict[str, Any] = {
+    "num_kv_shared_layers": 18,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size": 1024,
+    "max_position_embeddings": 131072,
+}
 SHAPES = {
     "Qwen3-0.6B": decoder("qwen3", 28, 1024, 3072, 16, 8, head_dim=128, **_QWEN),
     "Qwen2.5-1.5B": decoder("qwen2", 28, 1536, 8960, 12, 2, **_QWEN),
     "Llama-3-8B": decoder("llama", 32, 4096, 14336, 32, 8, vocab_size=128256),
+    "Qwen3.5-0.8B": decoder("qwen3_5_text", 24, 1024, 3584, 8, 2, **_QWEN3_5),
+    # The first 8 of its 24 layers, so that it fits in memory beside a peer.
+    "LFM2-8B-A1B-third": decoder("lfm2_moe", 8, 2048, 7168, 32, 8, layer_types=_LFM2_LAYERS),
+    # Its K/V as in the real model. What is not attention is far smaller.
+    "Gemma-4-E4B-attention": decoder("gemma4_text", 42, 64, 64, 2, 2, **_GEMMA4),
 }
 
 

@@ -113,7 +113,7 @@ def bench(
 
     device = choose_device(config)  # before Transformers is imported
     from minipaged.api.assembly import choose_max_model_len
-    from minipaged.bench.limit import describe_limit, speed_limit
+    from minipaged.bench.limit import describe_limit, has_a_limit, speed_limit
     from minipaged.bench.measure import compare
     from minipaged.bench.report import environment, throughput_table
     from minipaged.bench.systems import Setup
@@ -140,7 +140,7 @@ def bench(
         rounds = [each.jobs(pretrained.config.vocab_size, seed, n) for n in range(repeats)]
         results = compare(systems, setup, rounds)
         Console().print(throughput_table(name, results))
-        if device.type == "cpu" and is_exact:  # the limit is that of float32 arithmetic
+        if device.type == "cpu" and is_exact and has_a_limit(pretrained):  # it assumes float32
             limit = report["limits"][name] = speed_limit(pretrained.config, jobs)
             print(describe_limit(limit, results[0].tokens_per_second))
         report["workloads"][name] = [dataclasses.asdict(result) for result in results]

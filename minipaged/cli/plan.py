@@ -14,7 +14,7 @@ from minipaged.config import EngineConfig
 from minipaged.sequence import blocks_for
 
 if TYPE_CHECKING:
-    import torch
+    from minipaged.runner.placement import Placement
 
 
 @flag_group("formats", {name: flags_of(EngineConfig)[name] for name in FORMATS})
@@ -38,6 +38,7 @@ def plan(
     from minipaged.loading.pretrained import Pretrained
     from minipaged.models.bridge.support import count_parameters
     from minipaged.runner.devices import choose_kv_dtype
+    from minipaged.runner.placement import place_layers
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
@@ -54,7 +55,8 @@ def plan(
         widens = device != "cpu"
         weight_bytes = round(loaded_bytes(pretrained, parameters, dtype, widens, quantized))
         kv_dtype = choose_kv_dtype(options, torch.device(device), dtype)
-        return capacity(config, size, weight_bytes, kv_dtype, context, typical, block_size)
+        placement = place_layers(pretrained.shape, kv_dtype, block_size, context, token_budget=1)
+        return capacity(placement, size, weight_bytes, context, typical)
 
     columns = {"GPU": on("cuda", pretrained.stored_dtype), "CPU": on("cpu", torch.float32)}
     if quantized:  # it has no GPU kernels
@@ -66,11 +68,14 @@ def plan(
     table.add_row(f"Weights ({parameters / 1e6:,.0f}M)", *weights)
     for label, field in {
         "KV bytes per token": "kv_bytes_per_token",
+        "Windows and states, bytes per user": "bytes_per_user",
         "Tokens that fit": "slots",
         f"Users, each reserving {context:,} tokens": "users_reserving",
         f"Users, paged, at {prompt_tokens:,} + {output_tokens:,} tokens": "users_paged",
     }.items():
-        table.add_row(label, *(f"{getattr(each, field):,}" for each in columns.values()))
+        values = [getattr(each, field) for each in columns.values()]
+        if None not in values:
+            table.add_row(label, *(f"{value:,}" for value in values))
     Console().print(table)
     if all(each.weight_bytes >= size for each in columns.values()):
         print(f"The weights alone do not fit in {memory}.")
@@ -80,28 +85,25 @@ def plan(
 @dataclass(frozen=True)
 class Capacity:
     weight_bytes: int
-    kv_bytes_per_token: int
-    slots: int  # tokens that fit beside the weights
-    users_reserving: int  # each sets a whole context aside
+    kv_bytes_per_token: int  # in the layers that keep every token
+    bytes_per_user: int | None  # in the other layers, if there are any, at the most
+    slots: int | None  # tokens that fit beside the weights, if they all cost the same
+    users_reserving: int  # each sets aside what a whole context needs
     users_paged: int  # each holds the blocks of a typical request at its longest
 
 
 def capacity(
-    config: Any,
-    memory: int,
-    weight_bytes: int,
-    kv_dtype: "torch.dtype",
-    context: int,
-    typical_length: int,
-    block_size: int,
+    placement: "Placement", memory: int, weight_bytes: int, context: int, typical_length: int
 ) -> Capacity:
-    from minipaged.models.base import ModelShape
-
-    per_token = ModelShape.from_config(config).kv_bytes_per_token(kv_dtype)
-    slots = max(0, memory - weight_bytes) // per_token
-    blocks_each = blocks_for(typical_length, block_size)
-    paged = slots // block_size // blocks_each
-    return Capacity(weight_bytes, per_token, slots, slots // context, paged)
+    layout, block_bytes, _ = placement
+    left, full_groups = max(0, memory - weight_bytes), layout.windows.count(None)
+    per_token = full_groups * block_bytes // layout.block_size
+    reserved, typical = (layout.blocks_needed(n) * block_bytes for n in (context, typical_length))
+    if not layout.is_hybrid:
+        slots = left // per_token
+        return Capacity(weight_bytes, per_token, None, slots, slots // context, left // typical)
+    per_user = reserved - full_groups * blocks_for(context, layout.block_size) * block_bytes
+    return Capacity(weight_bytes, per_token, per_user, None, left // reserved, left // typical)
 
 
 def parse_size(text: str) -> int:

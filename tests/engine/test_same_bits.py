@@ -7,11 +7,11 @@ import torch
 
 from minipaged.config import DEFAULT_MODEL
 from support.harness import CHEAPER_FORMATS, greedy_with_logits, harsh_llm
-from support.tiny import FAMILIES, random_ids, tiny_model
+from support.tiny import FAMILIES, HYBRIDS, random_ids, tiny_model
 
 CASES = [
-    *((family, {}) for family in FAMILIES),
-    *((family, formats) for family in ("gpt2", "qwen2") for formats in CHEAPER_FORMATS),
+    *((family, {}) for family in FAMILIES | HYBRIDS),
+    *((family, formats) for family in ("gpt2", "qwen3_5_moe_text") for formats in CHEAPER_FORMATS),
     pytest.param("real", {}, marks=pytest.mark.hub),
     pytest.param("real", {"quantization": "int8"}, marks=pytest.mark.hub),
 ]
@@ -26,7 +26,7 @@ def test_logits_are_bit_identical(family, formats):
     def run(llm, before=()):
         return greedy_with_logits(llm, [*before, prompt], 24, ignore_eos=True)[-1]
 
-    llm = start()
+    llm = start(num_blocks=200)
     _, alone = run(llm)
 
     result, after_a_hit = run(llm)
@@ -39,18 +39,27 @@ def test_logits_are_bit_identical(family, formats):
     assert torch.equal(in_a_batch, alone)
 
     assert llm.engine.runner.replays  # the runs above were partly replays; the next is not
-    llm = start(max_num_batched_tokens=7, block_size=3, enforce_eager=True)
+    llm = start(max_num_batched_tokens=7, block_size=3, num_blocks=200, enforce_eager=True)
     assert not llm.engine.runner.replays
     _, chunked = run(llm)
     assert llm.steps[:2] == [[(0, 7)], [(7, 14)]]
     assert torch.equal(chunked, alone)
 
-    llm = start(num_blocks=6, enable_prefix_caching=False)
-    _, preempted = run(llm, [others[1]])  # the younger of the two is the one preempted
-    assert llm.engine.stats().preemptions == 1
-    assert torch.equal(preempted, alone)
+    def preempt(llm):
+        """In the middle of its answer, as the pool would for an older request."""
+        engine = llm.engine
 
-    llm = start(num_blocks=6, enable_prefix_caching=False, preemption_mode="swap")
-    _, swapped = run(llm, [others[1]])
+        def after_a_step(event):
+            if len(llm.steps) == 10:
+                engine.scheduler.preempt(next(reversed(engine.scheduler.running)), needed_by=None)
+
+        engine.listeners.append(after_a_step)
+        return run(llm, [others[1]])[1]
+
+    llm = start(enable_prefix_caching=False)
+    assert torch.equal(preempt(llm), alone) and (0, 55) in llm.steps[10]
+
+    llm = start(enable_prefix_caching=False, preemption_mode="swap")
+    swapped = preempt(llm)
     assert llm.engine.stats().swaps == 1
     assert torch.equal(swapped, alone)

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -17,17 +18,19 @@ from hypothesis.stateful import (
 
 from minipaged import BeamSearchParams, SamplingParams
 from minipaged.engine.scheduler import Scheduler
+from minipaged.memory.layout import NO_BLOCK, held_blocks, tables_of
+from minipaged.runner.placement import place_layers
 from support.harness import as_prompt, harsh_llm
+from support.kernel_checks import fill_with_nan
 from support.speculating import Scripted, with_free_rows
 from support.tiny import random_ids, tiny_model
 
 SLOTS = 24
-MODEL = tiny_model("mistral")
-MODEL.generation_config.eos_token_id = [*range(12)]
-SLOT_BYTES = 2 * 2 * 2 * 12 * 4
 COUNTERS = ("preemptions", "swaps", "copies", "prefix_hit_tokens")
 EVENTS = ("finished", "searched", "aborted", "paused", "outlasted a flood", *COUNTERS)
 LONGEST_STALL = 3 * SLOTS  # steps in which no sequence gets logits
+# LFM3 has all three kinds of memory. Its window and its state are a few blocks here.
+SMALLER = {"lfm3": {"sliding_window": 5, "conv_L_cache": 3}, "mistral": {"sliding_window": 4}}
 seen = Counter()
 
 prompts = st.builds(
@@ -49,14 +52,21 @@ def make_params(max_tokens, sampling_seed, scored, n):
 
 
 @functools.cache
-def roomy_llm():
-    return harsh_llm(MODEL, max_model_len=SLOTS, enable_prefix_caching=False)
+def model_of(family):
+    model = tiny_model(family, **SMALLER.get(family, {}))
+    model.generation_config.eos_token_id = [*range(12)]
+    return model
+
+
+@functools.cache
+def roomy_llm(family):
+    return harsh_llm(model_of(family), max_model_len=SLOTS, enable_prefix_caching=False)
 
 
 @functools.lru_cache(1000)
-def alone(prompt, *choices):
-    roomy_llm().steps.clear()
-    return roomy_llm().generate(as_prompt(prompt), make_params(*choices), use_tqdm=False)[0]
+def alone(family, prompt, *choices):
+    roomy_llm(family).steps.clear()
+    return roomy_llm(family).generate(as_prompt(prompt), make_params(*choices), use_tqdm=False)[0]
 
 
 def assert_balanced(pool, tables):
@@ -73,7 +83,7 @@ def answers_behind(branch):
 
 
 class EngineMachine(RuleBasedStateMachine):
-    engine = None
+    engine, family = None, "llama"
 
     @initialize(
         block_size=st.sampled_from([1, 2, 3, 4, 8]),
@@ -83,17 +93,22 @@ class EngineMachine(RuleBasedStateMachine):
         host_slots=st.sampled_from([96, 16, None]),
     )
     def start(self, block_size, budget, max_num_seqs, caching, host_slots):
-        swap = {"preemption_mode": "swap", "swap_space": (host_slots or 0) * SLOT_BYTES / 2**30}
+        self.model, shape = model_of(self.family), roomy_llm(self.family).engine.runner.model.shape
+        self.layout, block_bytes, _ = place_layers(shape, torch.float32, block_size, SLOTS, budget)
+        needed = self.layout.blocks_needed(SLOTS)  # so one longest sequence just fits
+        host_bytes = (host_slots or 0) * needed // SLOTS * block_bytes
+        swap = {"preemption_mode": "swap", "swap_space": host_bytes / 2**30}
         self.llm = self.make_llm(
             block_size=block_size,
-            num_blocks=SLOTS // block_size,
+            num_blocks=-(-needed // len(self.layout.windows)),
+            max_model_len=SLOTS,
             max_num_batched_tokens=budget,
             max_num_seqs=max_num_seqs,
             enable_prefix_caching=caching,
             **swap if host_slots else {},
         )
         self.engine = self.llm.engine
-        self.engine.listeners.append(self.nothing_shared_was_written)
+        self.check_every_pass()
         self.engine.listeners.append(self.calls_got_equal_shares)
         self.budget, self.max_num_seqs = budget, max_num_seqs
         self.expected = {}  # of the live requests
@@ -104,7 +119,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.caching = caching
 
     def make_llm(self, **options):
-        return harsh_llm(MODEL, **options)
+        return harsh_llm(self.model, **options)
 
     @rule(
         prompt=prompts,
@@ -134,7 +149,7 @@ class EngineMachine(RuleBasedStateMachine):
             name, params = str(self.arrivals), make_params(*choices)
             request = self.engine.validator.make_request(name, as_prompt(prompt), params)
             self.engine.enqueue(request, call)
-            self.expected[name], self.call_of[name] = alone(prompt, *choices), call
+            self.expected[name], self.call_of[name] = alone(self.family, prompt, *choices), call
         if len(prompts) * params.n > 1:
             self.large_calls.add(call)
 
@@ -164,8 +179,8 @@ class EngineMachine(RuleBasedStateMachine):
         self.call_of[name] = call
         if width > 1:
             self.large_calls.add(call)
-        roomy_llm().steps.clear()
-        (self.expected[name],) = roomy_llm().beam_search(as_prompt(prompt), params)
+        roomy_llm(self.family).steps.clear()
+        (self.expected[name],) = roomy_llm(self.family).beam_search(as_prompt(prompt), params)
 
     @rule(count=st.integers(1, 8))
     def step(self, count):
@@ -214,10 +229,14 @@ class EngineMachine(RuleBasedStateMachine):
                 assert call in self.large_calls and self.tokens[call] > 0
                 has_seats = self.seats[call] >= self.max_num_seqs // len(self.active)
                 assert has_seats or self.tokens[call] >= self.budget // len(self.active)
-                assert is_spent or self.engine.scheduler.blocks.pool.num_free == 0
+                assert is_spent or self.could_not_grow()
                 seen["paused"] += 1
         self.stall = 0 if event.advanced else self.stall + 1
         assert self.stall < LONGEST_STALL
+
+    def could_not_grow(self):
+        """By now, a hybrid's commit has given blocks back."""
+        return self.layout.is_hybrid or self.engine.scheduler.blocks.pool.num_free == 0
 
     def nobody_waits_for_blocks_behind_a_larger_call(self):
         """Unless it would not fit even beside one sequence of each call.
@@ -226,15 +245,18 @@ class EngineMachine(RuleBasedStateMachine):
         """
         left_out = [call for call in self.active if not self.holding[call] + self.tokens[call]]
         if not self.caching and left_out and self.large_calls.issuperset(left_out):
-            assert max(self.holding.values()) <= 1 or self.most_needed() > SLOTS
+            assert (
+                max(self.holding.values()) <= 1
+                or self.most_needed() > self.engine.stats().num_blocks
+            )
 
     def most_needed(self):
-        """Slots for the longest sequence of each call with blocks, and the longest of the rest."""
-        size, longest = self.engine.scheduler.blocks.block_size, Counter()
+        """Blocks for the longest sequence of each call with blocks, and the longest of the rest."""
+        longest = Counter()
         for sequence, length in self.length_of.items():
             call = self.seats_of[sequence][0]
             key = call if self.holding[call] + self.tokens[call] else "waiting"
-            longest[key] = max(longest[key], -(-length // size) * size)
+            longest[key] = max(longest[key], self.layout.blocks_needed(length))
         return longest.total()
 
     @invariant()
@@ -267,28 +289,52 @@ class EngineMachine(RuleBasedStateMachine):
     def reset_prefix_cache(self):
         self.llm.reset_prefix_cache()
 
-    def nothing_shared_was_written(self, event):
-        size = self.engine.scheduler.blocks.block_size
-        new = {child.sequence for children in event.forks.values() for child in children}
-        holders = Counter(b for each in event.choices if each not in new for b in each.block_table)
-        for chunk in event.chunks:
-            written = chunk.sequence.block_table[chunk.start // size : (chunk.end - 1) // size + 1]
-            assert all(holders[block] == 1 for block in written)
+    def check_every_pass(self):
+        """Nothing that is shared or cached is written, nor the state that is read."""
+        runner, blocks = self.engine.runner, self.engine.scheduler.blocks
+        run, size = runner.run, blocks.block_size
+
+        def checked_run(chunks):
+            for chunk in chunks:
+                sequence, logical = (
+                    chunk.sequence,
+                    slice(chunk.start // size, -(-chunk.end // size)),
+                )
+                written = [block for table in tables_of(sequence) for block in table[logical]]
+                written += [
+                    b for at, state in sequence.states.items() if at > chunk.start for b in state
+                ]
+                assert all(blocks.pool.reference_count(block) == 1 for block in written)
+                assert not any(block in blocks.cache for block in written)
+                assert all(map(blocks.pool.reference_count, self.layout.computed_blocks(sequence)))
+            # Whatever has been given back is poisoned, so that reading it would change a token.
+            for array in runner.mover.pools if self.layout.is_hybrid else ():
+                for block in blocks.pool._empty:
+                    fill_with_nan(array[block])
+            return run(chunks)
+
+        runner.run = checked_run
 
     @invariant()
     def blocks_balance(self):
         scheduler, blocks = self.engine.scheduler, self.engine.scheduler.blocks
-        assert_balanced(blocks.pool, [each.block_table for each in scheduler.running])
+        assert_balanced(blocks.pool, map(held_blocks, scheduler.running))
         if hasattr(blocks, "host"):
             assert_balanced(blocks.host, map(blocks.host_table, scheduler.waiting))
-        assert not any(each.block_table for each in scheduler.waiting)
+        assert not any(map(held_blocks, scheduler.waiting))
+        assert all(block in blocks.cache for block in blocks.pool._idle)
         live = [self.engine.branches[each] for each in [*scheduler.running, *scheduler.waiting]]
         assert {choice.request.request_id for choice in live} == set(self.expected)
         assert len(live) == len(self.engine.branches)
         for each in scheduler.running:
-            unwritten = each.block_table[each.num_computed // blocks.block_size :]
-            assert not any(block in blocks.cache for block in unwritten)
-            assert (len(each.block_table) - 1) * blocks.block_size < len(each)
+            for window, table in zip(self.layout.windows, tables_of(each), strict=True):
+                unwritten = table[each.num_computed // blocks.block_size :]
+                assert not any(block in blocks.cache for block in unwritten)
+                assert (len(table) - 1) * blocks.block_size < len(each)
+                outgrown = self.layout.first_needed(window, each.num_computed)
+                assert table.count(NO_BLOCK) == outgrown and NO_BLOCK not in table[outgrown:]
+                seen["outgrown"] += outgrown > 0
+            assert len(held_blocks(each)) <= self.layout.blocks_needed(len(each))
 
     def teardown(self):
         if self.engine is None:
@@ -297,6 +343,7 @@ class EngineMachine(RuleBasedStateMachine):
             self.step(1)
         stats = self.engine.stats()
         assert (self.expected, stats.used_blocks) == ({}, 0)
+        assert not getattr(self.engine.scheduler.blocks, "progress", None)
         seen.update({name: getattr(stats, name) for name in COUNTERS})
 
 
@@ -318,8 +365,8 @@ class SpeculatingMachine(EngineMachine):
     proposer = None
 
     def make_llm(self, **options):
-        config = {"model": MODEL} if self.proposer == "draft model" else {"method": "ngram"}
-        llm = with_free_rows(harsh_llm(MODEL, speculative_config=config, **options))
+        config = {"model": self.model} if self.proposer == "draft model" else {"method": "ngram"}
+        llm = with_free_rows(harsh_llm(self.model, speculative_config=config, **options))
         self.speculator = llm.engine.speculator
         if self.proposer != "draft model":
             self.speculator.proposers = [Scripted(self.expected_tokens, self.proposer)]
@@ -332,7 +379,7 @@ class SpeculatingMachine(EngineMachine):
     def the_draft_models_blocks_balance(self):
         if self.proposer == "draft model":
             model = self.speculator.proposers[-1]
-            assert_balanced(model.blocks.pool, [f.block_table for f in model.followers.values()])
+            assert_balanced(model.blocks.pool, map(held_blocks, model.followers.values()))
             assert set(model.followers) <= set(self.engine.branches)
         assert set(self.speculator.acceptance) <= set(self.engine.branches)
 
@@ -345,8 +392,12 @@ class SpeculatingMachine(EngineMachine):
             seen["rejected"] += stats.draft_tokens - stats.accepted_tokens
 
 
-def speculating_with(proposer):
-    return type("Machine", (SpeculatingMachine,), {"proposer": proposer})
+def speculating_with(proposer, family="llama"):
+    return type("Machine", (SpeculatingMachine,), {"proposer": proposer, "family": family})
+
+
+def running(family):
+    return type("Machine", (EngineMachine,), {"family": family})
 
 
 def run_machine(examples, random_seed, machine=EngineMachine):
@@ -374,6 +425,37 @@ def test_nor_with_speculation(proposer):
     assert min(seen[event] for event in EVENTS) > 0, seen
     assert seen["accepted"] == 0 if proposer == "wrong" else seen["accepted"] > 50, seen
     assert seen["rejected"] == 0 if proposer == "right" else seen["rejected"] > 10, seen
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        running("lfm3"),
+        running("mistral"),
+        speculating_with("random", "lfm3"),
+        speculating_with("draft model", "lfm3"),
+    ],
+    ids=["all three", "windows alone", "with drafts", "with a draft model"],
+)
+def test_nor_with_windows_and_states(machine):
+    seen.clear()
+    run_machine(25, random_seed=2, machine=machine)
+    drafts = ("accepted", "rejected") if issubclass(machine, SpeculatingMachine) else ()
+    assert min(seen[event] for event in (*EVENTS, "outgrown", *drafts)) > 0, seen
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("family", ["lfm3", "mistral", "qwen3_5_text", "gemma4_text"])
+def test_many_steps_with_windows_and_states(family):
+    seen.clear()
+    while seen["steps"] < 50_000:
+        for machine in (
+            running(family),
+            *(speculating_with(p, family) for p in ("random", "draft model")),
+        ):
+            run_machine(30, random_seed=3 + seen["steps"], machine=machine)
+    print(dict(seen))
+    assert min(seen[event] for event in (*EVENTS, "accepted", "rejected")) > 20, seen
 
 
 @pytest.mark.soak

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
+from minipaged.bench.shapes import SHAPES
 from minipaged.cli import app
 from minipaged.cli.plan import parse_size
 from minipaged.learn.reserving import BuddyAllocator
@@ -110,3 +111,17 @@ def test_sizes():
     for text in ("24", "-1GB", "0GB", "lots", "1e999GB"):
         with pytest.raises(ValueError, match="such as 24GB"):
             parse_size(text)
+
+
+def test_a_plan_counts_windows_and_states_for_each_user(tmp_path):
+    AutoConfig.for_model(**SHAPES["Qwen3.5-0.8B"], dtype="bfloat16").save_pretrained(tmp_path)
+    rows, text = plan(tmp_path, "--memory", "4GB")
+    # Two states of 52 blocks, and 512 or 32 blocks of K/V, at 393,216 bytes a block.
+    assert [cpu for _, cpu in rows] == ["1.50 GB", "24,576", "40,894,464", "10", "46"]
+    assert "Windows and states" in text and "Tokens that fit" not in text
+
+
+def test_a_plan_refuses_a_model_that_cannot_run(tmp_path):
+    AutoConfig.for_model("qwen3_next").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'qwen3_next' is not supported"):
+        plan(tmp_path, "--memory", "4GB")

@@ -22,7 +22,7 @@ from support.checkpoints import (
     rename_weights,
     tiny_multimodal,
 )
-from support.harness import assert_matches_hf, crowded_pool, forcing, generate, greedy, harsh_llm
+from support.harness import assert_matches_hf, forcing, generate, greedy, harsh_llm
 from support.tiny import FAMILIES, OTHERS, byte_tokenizer, random_ids, tiny_model
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -327,13 +327,11 @@ def test_every_multimodal_family_is_tested():
 def test_the_text_model_of_a_multimodal_checkpoint(family, backend, tmp_path, warnings):
     model = tiny_multimodal(family)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    common = random_ids(12)
-    prompts = [common + random_ids(length, seed=length) for length in (1, 9, 4)]
-    options = {"block_size": 4, "max_num_batched_tokens": 7, "preemption_mode": "swap"}
-    options |= {"num_blocks": crowded_pool(prompts, 12, 16, 4), "attention_backend": backend}
-    llm = harsh_llm(tmp_path if backend == "cpu" else model, skip_tokenizer_init=True, **options)
+    given = tmp_path if backend == "cpu" else model
+    options = {"block_size": 4, "max_num_batched_tokens": 7, "attention_backend": backend}
+    llm = harsh_llm(given, skip_tokenizer_init=True, **options)
+    prompts = [random_ids(length, seed=length) for length in (13, 21, 4)]
     assert_matches_hf(llm, load_reference(tmp_path), prompts, 16)
-    assert llm.engine.stats().swaps and llm.engine.stats().prefix_hit_tokens
     assert "not used" not in warnings()
 
 
@@ -362,16 +360,17 @@ def test_an_unread_tensor_of_a_multimodal_checkpoints_decoder_is_refused(family,
 def test_gemma_4_stores_projections_that_its_sharing_layers_never_use(tmp_path):
     model = tiny_multimodal("gemma4")
     model.save_pretrained(tmp_path)
-    extra = {"model.language_model.layers.2.self_attn.k_proj.weight": torch.ones(32, 72)}
+    extra = {"model.language_model.layers.4.self_attn.k_proj.weight": torch.ones(32, 72)}
     edit_weights(tmp_path, lambda tensors: tensors.update(extra))
     assert_loads_as(tmp_path, model)
 
 
-def test_each_layer_of_gemma_4_has_a_cache_of_its_own_size():
-    llm = harsh_llm(tiny_model("gemma4_text"), attention_backend="reference", block_size=4)
-    caches = llm.engine.runner.caches
-    assert [cache.keys.shape[-2:] for cache in caches] == [(2, 16), (1, 40)] * 2
-    assert llm.engine.stats().bytes_per_block == sum(a[0].nbytes for c in caches for a in c)
+def test_a_text_model_that_is_saved_under_its_multimodal_names(tmp_path):
+    model = tiny_model("qwen3_5_text")
+    model.save_pretrained(tmp_path)
+    rename_weights(tmp_path, lambda name: name.replace("model.", "model.language_model.", 1))
+    edit_weights(tmp_path, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(2, 2)}))
+    assert_loads_as(tmp_path, model)
 
 
 def test_a_tekken_tokenizer(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minipaged.loading.gc_pause import collector_paused
-from minipaged.models.weights import _stack
+from minipaged.models.weights import stack
 from support.harness import run_python
 
 COMMAND = """
@@ -68,5 +68,5 @@ print(gc.get_freeze_count() > frozen / 2)
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.bfloat16, torch.float32]], ids=str)
 def test_stacking_keeps_every_bit(dtypes):
     matrices = [torch.randn(8, 3).to(dtype).T for dtype in dtypes]
-    stacked = _stack(matrices)
+    stacked = stack(matrices)
     assert stacked.dtype == dtypes[1] and torch.equal(stacked, torch.cat(matrices))

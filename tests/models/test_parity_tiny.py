@@ -1,4 +1,4 @@
-"""Tokens and logits against live Transformers, on tiny random models of every family."""
+"""Tokens and logits against live Transformers, on tiny random models. See also test_hybrids.py."""
 
 import functools
 
@@ -16,7 +16,7 @@ from support.harness import (
     harsh_llm,
     references_for,
 )
-from support.tiny import FAMILIES, random_ids, tiny_model
+from support.tiny import PLAIN, random_ids, tiny_model
 
 NEW_TOKENS = 20
 
@@ -33,7 +33,7 @@ def crowded_case(family, block_size):
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 16, 256])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN)
 def test_with_chunking_prefix_hits_and_preemption(family, block_size, backend):
     model, prompts, references, num_blocks = crowded_case(family, block_size)
     llm = harsh_llm(
@@ -67,6 +67,7 @@ OPTIONS = [
     ("llama", rope("dynamic", factor=4.0)),
     ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     ("llama", rope("longrope", short_factor=[1.5] * 6, long_factor=[4.0] * 6, **SHORT)),
+    ("llama", rope("proportional", partial_rotary_factor=0.5)),
     ("qwen2", rope("yarn", factor=10.0, **SHORT)),
     ("qwen2", {"use_sliding_window": False}),
     ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 5}),

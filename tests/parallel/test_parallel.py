@@ -60,6 +60,13 @@ def test_two_ranks_with_uneven_heads_copies_and_swaps():
     assert (model.config.dtype, model.config.architectures) == (torch.float32, None)
 
 
+def test_two_ranks_with_a_window_in_some_layers():
+    model = tiny_model("qwen2")
+    with harsh_llm(model, tensor_parallel_size=2, block_size=4, max_num_batched_tokens=8) as llm:
+        assert llm.engine.runner.layout.windows == (None, 11)
+        assert_matches_hf(llm, model, PROMPTS, 20)
+
+
 @pytest.mark.exhaustive
 def test_three_ranks_on_the_reference_back_end():
     model = tiny_model("gpt2")

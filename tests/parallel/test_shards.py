@@ -60,7 +60,9 @@ def with_plan(pretrained, plan):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if FAMILIES[name].tensor_parallel_plan]
+)
 def test_the_shares_together_give_hugging_faces_logits(family, size, backend):
     """Three KV heads do not divide between two ranks, nor 100 units among three."""
     biases = {"attention_bias": True, "mlp_bias": True} if family in ("llama", "qwen3") else {}
@@ -124,3 +126,9 @@ def test_a_split_of_the_wrong_kind_is_an_error(mistake):
     plan = pretrained.definition.tensor_parallel_plan | mistake
     with pytest.raises(ValueError, match="cannot be split as"):
         load_share(with_plan(pretrained, plan), REFERENCE, shares(model, 2)[0])
+
+
+def test_a_model_without_a_plan_is_refused_from_its_config(tmp_path):
+    tiny_model("lfm2").config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'lfm2' cannot be split"):
+        harsh_llm(tmp_path, tensor_parallel_size=2, skip_tokenizer_init=True)

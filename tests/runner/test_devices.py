@@ -16,6 +16,7 @@ from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import ModelShape
 from minipaged.runner import devices, sizing, startup
 from minipaged.runner.devices import FallbackWarning, choose_backend, choose_dtype
+from minipaged.runner.placement import place_layers
 from minipaged_kernels.reference import QUERIES_AT_ONCE, ReferenceBackend
 from support.harness import ROOT, assert_matches_hf, harsh_llm, run_python
 from support.tiny import random_ids, tiny_model
@@ -148,6 +149,18 @@ def test_a_gpu_without_triton_uses_the_reference(pretend, monkeypatch):
         assert choose_backend(EngineConfig(), CUDA, torch.float16, SHAPE).name == "reference"
 
 
+def placement_of(model):
+    return place_layers(model.shape, torch.float32, 16, max_model_len=64, token_budget=100)
+
+
+def test_the_largest_step_of_a_model_with_windows_and_states():
+    model = harsh_llm(tiny_model("lfm3"), attention_backend="reference").engine.runner.model
+    batches, forward = [], model.forward
+    model.forward = lambda batch, caches: batches.append(batch) or forward(batch, caches)
+    sizing.run_largest_step(model, placement_of(model), EngineConfig(max_num_seqs=5), 100, 64)
+    assert batches[0].for_layer(0).context_lens.tolist() == [64, 20, 20, 20, 20]
+
+
 def test_the_pool_gets_what_the_weights_and_the_largest_step_leave(pretend):
     model = harsh_llm(tiny_model("llama"), attention_backend="reference").engine.runner.model
     batches, forward = [], model.forward
@@ -155,7 +168,9 @@ def test_the_pool_gets_what_the_weights_and_the_largest_step_leave(pretend):
 
     def budget(share):
         config = EngineConfig(gpu_memory_utilization=share, max_num_seqs=5)
-        return sizing.gpu_budget(config, model, 2 * GB, token_budget=100, max_model_len=64)
+        return sizing.gpu_budget(
+            config, model, placement_of(model), 2 * GB, token_budget=100, max_model_len=64
+        )
 
     reserve = 1 * GB + sizing.GPU_MARGIN
     assert budget(0.5) == (10 * GB - 2 * GB - reserve, 17 * GB - reserve)
@@ -174,7 +189,8 @@ def test_the_references_memory_is_linear_in_the_prompt_and_is_probed(monkeypatch
     )
     assert_matches_hf(llm, model, [random_ids(900)], 2)
     assert max(sizes) == (QUERIES_AT_ONCE, 900)
-    sizing.run_largest_step(llm.engine.runner.model, EngineConfig(), 999, max_model_len=1000)
+    ours = llm.engine.runner.model
+    sizing.run_largest_step(ours, placement_of(ours), EngineConfig(), 999, max_model_len=1000)
     assert max(sizes) == (QUERIES_AT_ONCE, 1000)
 
 

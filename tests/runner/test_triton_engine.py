@@ -21,7 +21,7 @@ from support.harness import (
     run_python,
 )
 from support.speculating import assert_accepted_and_rejected, scripted_llm
-from support.tiny import FAMILIES, random_ids, tiny_model
+from support.tiny import PLAIN, random_ids, tiny_model
 
 pytestmark = pytest.mark.triton
 
@@ -32,7 +32,7 @@ def triton_llm(model, **options):
     return llm
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN)
 def test_with_chunking_prefix_hits_and_preemption(family):
     model = tiny_model(family)
     prompts = [random_ids(8) + random_ids(length, seed=length) for length in (7, 4)]
@@ -42,6 +42,15 @@ def test_with_chunking_prefix_hits_and_preemption(family):
     stats = llm.engine.stats()
     assert stats.preemptions > 0 and stats.prefix_hit_tokens > 0
     assert llm.steps[0] == [(0, 11)]
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma4_text", "lfm3", "qwen3_5_moe_text"])
+def test_windows_states_and_experts(family):
+    """Attention runs on Triton, in views of one pool. Recurrences and experts do not."""
+    model = tiny_model(family)
+    llm = triton_llm(model, block_size=4, max_num_batched_tokens=11)
+    assert_matches_hf(llm, model, [random_ids(length, seed=length) for length in (17, 4)], 6)
+    assert llm.engine.runner.layout.is_hybrid and llm.steps[0] == [(0, 11)]
 
 
 @pytest.mark.hub

@@ -4,6 +4,7 @@ import json
 from math import nan
 
 import pytest
+from transformers import AutoConfig
 from typer.testing import CliRunner
 
 from minipaged import LLM
@@ -12,6 +13,8 @@ from minipaged.cli import app
 from minipaged.cli import generate as generate_command
 from minipaged.cli.speculation import NGRAM, open_description, read_flags, with_default_speculation
 from minipaged.config import EngineConfig
+from minipaged.speculation.costs import PassTime, StepEstimate
+from minipaged.speculation.experts import expert_share
 from minipaged.trace import record
 from support.harness import generate, greedy, harsh_llm
 from support.servers import gated_server, server_process
@@ -203,3 +206,20 @@ def test_the_misleading_prompt_always_matches_and_is_never_right():
     assert len(guesses) > 180 and guesses.count(None) < 30
     assert after.accepted_tokens == before.accepted_tokens
     assert 0 < after.draft_tokens - before.draft_tokens < 60
+
+
+def test_with_experts_a_further_row_reads_more_weights():
+    share = expert_share(
+        AutoConfig.for_model("qwen3_moe", num_hidden_layers=48, head_dim=128)
+    )  # Qwen3-30B-A3B
+    assert share.chosen == 8 / 128 and share.of_weights == pytest.approx(29.0 / 30.2, abs=0.005)
+    assert [round(share.weights_read(rows), 2) for rows in (1, 2, 1000)] == [1, 1.56, 9.93]
+    assert expert_share(AutoConfig.for_model("qwen3")) is None
+
+    dense, sparse = (PassTime(1.0, 0.01, experts=each) for each in (None, share))
+    assert StepEstimate(dense, rows=1, tokens=1).gains_from_a_row(chance=0.4)
+    assert not StepEstimate(sparse, rows=1, tokens=1).gains_from_a_row(chance=0.4)
+    assert StepEstimate(sparse, rows=1, tokens=1).gains_from_a_row(chance=0.7)
+
+    llm = harsh_llm(tiny_model("lfm2_moe"), speculative_config={"method": "ngram"})
+    assert llm.engine.speculator.pass_time.experts.chosen == 3 / 7

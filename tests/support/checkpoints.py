@@ -7,23 +7,29 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.harness import assert_matches_hf, harsh_llm
-from support.tiny import FAMILIES, OTHERS, VOCAB_SIZE, random_ids
+from support.tiny import FAMILIES, HYBRIDS, OTHERS, VOCAB_SIZE, random_ids
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 72, "patch_size": 2, "num_position_embeddings": 4}
 # For each multimodal family: its text model, and its other parts.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 4}),
     "gemma4": ("gemma4_text", {"vision_config": _VISION | {"num_key_value_heads": 2}}),
     "gemma4_unified": ("gemma4_unified_text", {}),
+    "lfm2_vl": ("lfm2", {"vision_config": _VISION, "projector_hidden_size": 8}),
+    "lfm3_vl": ("lfm3", {"vision_config": _VISION, "projector_hidden_size": 8}),
     "llava": ("llama", {"vision_config": _VISION}),
     "mistral3": ("ministral3", {"vision_config": _VISION}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
 }
 
 
 def tiny_multimodal(family, tied=False):
     text_family, parts = MULTIMODAL[family]
-    text = (FAMILIES | OTHERS)[text_family] | {"model_type": text_family}
+    text = (FAMILIES | HYBRIDS | OTHERS)[text_family] | {"model_type": text_family}
     text |= {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None}
     # The two configs disagree about tying, as Mistral's do.
     text |= {"tie_word_embeddings": not tied and family != "llava"}

@@ -48,6 +48,19 @@ def crowded_pool(prompts, common, new_tokens, block_size):
     return max(together, -(-(max(map(len, prompts)) + new_tokens) // block_size))
 
 
+def under_pressure(start, run, event="preemptions"):
+    """For any layout: `run` on ever smaller pools from `start(num_blocks=)`, until `event`."""
+    llm = start(num_blocks=400)
+    run(llm)
+    groups = len(llm.engine.runner.layout.windows)
+    num_blocks = llm.engine.stats().peak_used_blocks // groups + 1
+    while not getattr(llm.engine.stats(), event):
+        num_blocks -= max(1, num_blocks // 16)
+        llm = start(num_blocks=num_blocks)
+        run(llm)  # this fails once a request no longer fits
+    return llm
+
+
 def as_prompt(token_ids):
     return {"prompt_token_ids": token_ids}
 

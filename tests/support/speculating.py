@@ -44,9 +44,8 @@ def with_free_rows(llm):
     for proposer in speculator.proposers:
         if isinstance(proposer, DraftModelProposer):
             proposer.pass_time, proposer.target_seconds = PassTime(0.001, 0.0), 1.0
-            for cache in proposer.runner.caches:
-                for array in cache:
-                    fill_with_nan(array)
+            for array in proposer.runner.mover.pools:
+                fill_with_nan(array)
     llm.engine.listeners.append(
         lambda event: llm.drafts.append([list(chunk.draft_ids) for chunk in event.chunks])
     )

@@ -23,6 +23,8 @@ FAMILIES = {
     "qwen2": _LLAMA | {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
     "qwen3": _LLAMA | {"head_dim": 24, "tie_word_embeddings": True},
 }
+# Of those, the ones with no window. Each has one block table.
+PLAIN = ["gpt2", "llama", "qwen3"]
 _GEMMA4 = _LLAMA | {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
