@@ -21,6 +21,9 @@ TOOL_CALL_PARSERS = [
     "phi4_mini",
     "granite",
     "smollm2",
+    "lfm2",
+    "olmo3",
+    "pythonic",
 ]
 REASONING_PARSERS = ["qwen3", "deepseek_r1", "gemma4", "mistral", "granite"]
 

@@ -26,7 +26,7 @@ class _Number(NamedTuple):
     text: str
 
 
-_DECODER = json.JSONDecoder(strict=False, parse_float=_Number, parse_int=_Number)
+DECODER = json.JSONDecoder(strict=False, parse_float=_Number, parse_int=_Number)
 _JSON_TYPES = {
     dict: "object",
     list: "array",
@@ -34,7 +34,7 @@ _JSON_TYPES = {
     type(None): "null",
     _Number: "number",
 }
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
 _NAME = r"([\w.:/-]+)"
 _BETWEEN_JSON = re.compile(r"\s*;?\s*")
@@ -56,7 +56,7 @@ def read_json(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
     calls: list[FunctionCall] = []
     end = 0
     while text.startswith(("{", "["), end):
-        value, end = _DECODER.raw_decode(text, end)
+        value, end = DECODER.raw_decode(text, end)
         calls += map(read_call, value if isinstance(value, list) else [value])
         end = _match(_BETWEEN_JSON, text, end).end()
     return calls, text[end:]
@@ -68,7 +68,7 @@ def read_mistral(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
     end = 0
     while not calls or text.startswith("[TOOL_CALLS]", end):
         head = _match(_MISTRAL_HEAD, text, end)
-        arguments, end = _DECODER.raw_decode(text, head.end())
+        arguments, end = DECODER.raw_decode(text, head.end())
         calls.append(_call(head[1], arguments))
         end = _match(_BETWEEN_JSON, text, end).end()
     return calls, text[end:]
@@ -83,12 +83,12 @@ def read_gemma(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
         if word["json"]:
             return word["json"]
         bare, colon = word["bare"].strip(), word["colon"]
-        return f"{json.dumps(bare)}:" if colon else _PYTHON_CONSTANTS.get(bare, bare)
+        return f"{json.dumps(bare)}:" if colon else PYTHON_CONSTANTS.get(bare, bare)
 
     name, arguments = _match(re.compile(rf"\s*call:{_NAME}(.*)", re.DOTALL), text).groups()
     with suppress(ValueError):
-        return [_call(name, _DECODER.decode(arguments))], ""
-    return [_call(name, _DECODER.decode(_GEMMA_WORD.sub(as_json, arguments)))], ""
+        return [_call(name, DECODER.decode(arguments))], ""
+    return [_call(name, DECODER.decode(_GEMMA_WORD.sub(as_json, arguments)))], ""
 
 
 def read_xml(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
@@ -97,7 +97,7 @@ def read_xml(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
     name, body = _match(whole, text).groups()
     body = body.strip()
     if body.startswith("{"):
-        return [_call(name, _DECODER.decode(body))], ""
+        return [_call(name, DECODER.decode(body))], ""
     types, arguments, end = ArgumentTypes(schemas.get(name, {})), {}, 0
     while end < len(body):
         parameter = _match(_XML_PARAMETER, body, end)
@@ -111,7 +111,7 @@ def read_xml(text: str, schemas: Schemas) -> tuple[list[FunctionCall], str]:
 def _cast(text: str, types: list[str]) -> Any:
     """XML writes 2 and "2" alike, so the tool's schema must say which was meant."""
     with suppress(ValueError):
-        value = _DECODER.decode(_PYTHON_CONSTANTS.get(text.strip(), text))
+        value = DECODER.decode(PYTHON_CONSTANTS.get(text.strip(), text))
         kind = _JSON_TYPES.get(type(value))
         if kind in types or (kind == "number" and "integer" in types):
             return value
@@ -130,7 +130,7 @@ def read_call(value: Any) -> FunctionCall:
     ):
         raise ValueError("It is not a call.")
     arguments = value.get("arguments", value.get("parameters", {}))
-    arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
+    arguments = DECODER.decode(arguments) if isinstance(arguments, str) else arguments
     return _call(value.get("name"), arguments)
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minipaged.text.call_readers import PYTHON_TAG
 from minipaged.text.tool_formats import ToolFormat
 
 
@@ -17,7 +16,7 @@ class CallSplitter:
     def __init__(self, form: ToolFormat, may_follow_text: bool) -> None:
         """Unless a call `may_follow_text`, a reply that begins otherwise is all text."""
         self._form = form
-        self._openings = [form.opening] if form.opening else ["{", PYTHON_TAG]
+        self._openings = form.starts
         self._may_follow_text = may_follow_text and bool(form.opening)
         self._held = ""  # it may be the start of a tag
         self._call: list[str] | None = None  # the pieces of an open call
@@ -42,8 +41,8 @@ class CallSplitter:
     def _awaited_tags(self) -> list[str]:
         if self._call is None:
             return self._openings
-        if self._end_quote == '"':
-            return ["\\\\", '\\"', '"']  # an escaped quote ends nothing
+        if self._end_quote and (mark := self._end_quote[0]) in "\"'":
+            return ["\\\\", f"\\{mark}", self._end_quote]  # an escaped quote ends nothing
         if self._end_quote:
             return [self._end_quote]
         return [self._form.closing, *self._form.quotes] if self._form.closing else []

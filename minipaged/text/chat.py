@@ -27,6 +27,8 @@ class ChatTemplate:
     def render(self, conversation: Conversation, **options: Any) -> str:
         if self._reads_only_parts:
             conversation = list(map(_in_parts, conversation))
+        if "<think>" in self.source and "reasoning_content" not in self.source:
+            conversation = list(map(_with_thinking, conversation))
         return self._apply(conversation, options)
 
     def try_out(self, conversation: Conversation, **options: Any) -> str:
@@ -157,6 +159,12 @@ def _text_of(part: Any) -> str:
     if not isinstance(part, Mapping) or not isinstance(part.get(kind), str):
         checks.reject("A text part", 'a dict such as {"type": "text", "text": "Hi"}', part)
     return part[kind]
+
+
+def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """Some of LFM2.5's templates know the reasoning only by this name."""
+    thought = message.get("reasoning_content")
+    return {"thinking": thought} | message if thought else message
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from minipaged.text.chat import SYSTEM_ROLES, ChatTemplate, Conversation
 from minipaged.text.tool_formats import ToolFormat
-from minipaged.text.tool_prompt import with_history_as_text
+from minipaged.text.tool_prompt import with_calls_as_text, with_history_as_text
 
 
 def render_whole(
@@ -38,7 +38,10 @@ def _ever_plainer(conversation: Conversation, tool_format: ToolFormat) -> Iterat
     numbered = _with_short_call_ids(conversation)
     yield numbered
     yield _with_text_before_calls(numbered)
-    for form in (numbered, with_history_as_text(conversation, tool_format)):
+    forms = [numbered, with_history_as_text(conversation, tool_format)]
+    if tool_format.has_tool_role:
+        forms.insert(1, [with_calls_as_text(message, tool_format) for message in conversation])
+    for form in forms:
         alternating = _alternating(form)
         yield alternating
         yield _without_system(alternating)

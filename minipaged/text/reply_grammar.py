@@ -53,21 +53,21 @@ def _call_rules(
             f"call_{i}: {head} arguments_{i} {tail}",
             f"arguments_{i}: {arguments[tool.name]}",
         ]
-    if not form.opening:  # so a reply that starts with a brace is a call
-        rules.append(f"calls: {tags.optional_token(PYTHON_TAG)} call")
-        starts = "|".join(map(re.escape, ["{", PYTHON_TAG, think]))  # the parser heeds these
+    joiner = '"," SPACE?' if form.is_array else tags.exactly(form.joiner)
+    inside = f"call ({joiner} call)*" if joiner and offer.is_parallel else "call"
+    if form.is_array:
+        inside = f'"[" SPACE? {inside} SPACE? "]"'
+    if not form.opening:  # so a reply that starts with a bracket is a call
+        rules.append(f"calls: {tags.optional_token(PYTHON_TAG)} {inside}")
+        starts = "|".join(map(re.escape, [*form.starts, think]))  # the parser heeds these
         return [*rules, "text_and_calls: calls | FREE", rf"FREE: TEXT & ~/\s*({starts})(?s:.*)/"]
 
-    if not form.is_array:
-        inside = "call"
-    elif offer.is_parallel:
-        inside = '"[" SPACE? call ("," SPACE? call)* SPACE? "]"'
-    else:
-        inside = '"[" SPACE? call SPACE? "]"'
     opening, closing = tags.exactly(form.opening), tags.exactly(form.closing)
     more = ""
-    if offer.is_parallel and not form.is_array:
-        more = f"({tags.exactly(form.separator)} {opening} after_opening)*"
+    if offer.is_parallel and not joiner:
+        separator = tags.exactly(form.separator)
+        blank_line = f"{separator}?" if separator else ""  # as LFM3 leaves
+        more = f"({separator} {blank_line} {opening} after_opening)*"
     no_call = f'| "[]" {closing}' if form.is_array else ""  # how SmolLM2 declines
     if not form.closing:  # no text can follow a call
         free = f"TEXT | text_and_call {more}"

@@ -84,6 +84,8 @@ class ReplyParser:
             calls, after = form.reader(body, self._schemas)
         except (ValueError, RecursionError):
             return written
+        if not (calls or form.opening):  # with no tags, [] is an answer
+            return written
         is_valid = not (after and form.closing) and self._add_calls(calls)
         return after if is_valid else written
 

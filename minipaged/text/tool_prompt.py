@@ -57,11 +57,11 @@ def with_history_as_text(
             results = "\n".join(f"<tool_response>{m['content']}</tool_response>" for m in run)
             rewritten.append({"role": "user", "content": RESULTS.format(results=results)})
         else:
-            rewritten += [_with_calls_as_text(message, tool_format) for message in run]
+            rewritten += [with_calls_as_text(message, tool_format) for message in run]
     return rewritten
 
 
-def _with_calls_as_text(message: dict[str, Any], tool_format: ToolFormat) -> dict[str, Any]:
+def with_calls_as_text(message: dict[str, Any], tool_format: ToolFormat) -> dict[str, Any]:
     message = dict(message)
     if calls := [call.get("function", call) for call in message.pop("tool_calls", ())]:
         written = tool_format.write([(call["name"], call["arguments"]) for call in calls])

@@ -70,6 +70,7 @@ class TurnWriter:
             prompt = render_whole(template, conversation, form or FORMATS["smollm2"])
         prefill = conversation[-1]["content"] if options.get("continue_final_message") else ""
         tags = self._think_tags or reasoning.known_tags(template.source, self.added_tokens)
+        tags = tags and _with_own_gap(tags, template)
         if tags and options.get("reasoning_effort") == "none" and not prefill:
             prompt += self._end_of_thought(template, prompt, tags)
         reply = self._with_thinking(reply, prompt, prefill, tags)
@@ -83,7 +84,7 @@ class TurnWriter:
         known = self._known_format(template)
         is_call_or_answer = reply.has_constrained_answer and not reply.offer.is_forced
         if known and not known.opening and is_call_or_answer:
-            known = None  # with no tags, a call and an answer would both begin with {
+            known = None  # with no tags, a call and an answer would both begin with a bracket
         shows_tools = "listed_probe" in template.try_out([QUESTION], tools=[_PROBE_TOOL])
         form = known or FORMATS["hermes" if shows_tools else "smollm2"]
         declared = None if known or reply.is_constrained else self._declaring("tool_calls")
@@ -114,7 +115,7 @@ class TurnWriter:
         """What to add to a prompt so that no thought follows, where the template has no switch."""
         thinking = reasoning.thinking_after(prompt, "", tags)
         if thinking is Thinking.OPEN:
-            return f"\n{tags.closing}{tags.gap}"
+            return f"{tags.gap[:1]}{tags.closing}{tags.gap}"
         can_be_barred = reasoning.first_tag(tags.opening) in self.added_tokens
         if (
             thinking is Thinking.OPTIONAL
@@ -139,6 +140,13 @@ class TurnWriter:
             thinking = reasoning.thinking_after(prompt, prefill, reasoning.THINK)
             return reply._replace(thinking=thinking)
         return reply
+
+
+def _with_own_gap(tags: ThinkTags, template: ChatTemplate) -> ThinkTags:
+    """LFM2.5 and LFM3 leave no blank line between a thought and the answer."""
+    message = {"role": "assistant", "content": "The-answer", "reasoning_content": "The-thought"}
+    has_none = f"The-thought{tags.closing}The-answer" in template.try_out([QUESTION, message])
+    return tags._replace(gap="") if has_none else tags
 
 
 def _require_tools(prompt: str, tools: list[dict[str, Any]]) -> None:

@@ -35,6 +35,10 @@ _NAME, _ARGUMENTS = '"name": "{{ c.function.name }}"', "{{ c.function.arguments 
 _HERMES = f'<tool_call>\n{{{_NAME}, "arguments": {_ARGUMENTS} }}\n</tool_call>'
 _ONE_CALL = "{{ '' if loop.first else raise_exception('one call at a time') }}"
 _NINE = "{{ '' if c.id | length == 9 else raise_exception('an id has nine characters') }}"
+_PYTHON = (
+    "{{ c.function.name }}({% for key, value in c.function.arguments.items() %}"
+    "{{ key }}={{ value | tojson }}{% endfor %})"
+)
 TEMPLATES = {
     "hermes": _template(_HERMES),
     "llama3_json": _template(_ONE_CALL + f'{{{_NAME}, "parameters": {_ARGUMENTS} }}'),
@@ -50,6 +54,9 @@ TEMPLATES = {
         "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}{% endfor %}assistant:"
     ),
     "granite": "{% if tools %}Call with <|tool_call|>.{% endif %}" + _template(""),
+    "lfm2": _template(f"<|tool_call_start|>[{_PYTHON}]<|tool_call_end|>"),
+    "olmo3": _template(f"<function_calls>{_PYTHON}</function_calls>"),
+    "pythonic": _template(f"[{_PYTHON}]"),
     "xml": _template("<call={{ c.function.name }}>" + _ARGUMENTS + "</call>"),
     "may think": _template(_HERMES) + "{# <think> #}",
     "opened": _template(_HERMES, "<think>\n"),

@@ -27,6 +27,12 @@ FAMILIES = {
     "gemma3": "",
     "gemma4_v5": "",
     "gemma4_v10": "",
+    "lfm2": "<|tool_call_start|><|tool_call_end|>",
+    "lfm2_v2": "",
+    "lfm2_v3": "<|tool_call_start|><|tool_call_end|>",
+    "lfm2_2_5": "",
+    "lfm2_2_5_v3": "",
+    "lfm2_2_5_v4": "",
     "llama3": "",
     "llama3_1": "",
     "llama3_2": "",
@@ -34,12 +40,14 @@ FAMILIES = {
     "mistral": "",
     "mistral_v2": "",
     "mistral_medium_3_5": "",  # as Ministral 3's
+    "olmo3_instruct": "",
     "phi3_5": "",
     "phi4": "",
     "phi4_mini": "<|system|><|user|><|tool_call|><|/tool_call|>",
     "phi4_mini_reasoning": "<|user|>",
     "qwen2_5": "",
     "qwen3": "",
+    "qwen3_5_nothink": "",
     "qwen3_5_think": "",
     "qwen3_coder": "",
     "qwen3_thinking_2507": "",
@@ -225,11 +233,17 @@ def answer(llm, text, params=None, **options):
     [
         ("gemma4_v5", [OSLO, DIE], "Check the tide."),
         ("gemma4_v10", [OSLO], "Check the tide."),
+        ("lfm2_v2", [OSLO, DIE], None),
+        ("lfm2_2_5", [OSLO, DIE], None),
+        ("lfm2_2_5_v3", [OSLO, DIE], "Check the tide."),
+        ("lfm2_2_5_v4", [OSLO, DIE], "Check the tide."),
         ("llama3_1", [OSLO], None),
         ("llama3_2", [OSLO], None),
         ("mistral_medium_3_5", [OSLO, DIE], "Check the tide."),
+        ("olmo3_instruct", [OSLO, DIE], None),
         ("qwen2_5", [OSLO, DIE], None),
         ("qwen3", [OSLO, DIE], "Check the tide."),
+        ("qwen3_5_nothink", [OSLO, DIE], "Check the tide."),
         ("qwen3_5_think", [OSLO, DIE], "Check the tide."),
         ("qwen3_coder", [OSLO, DIE], None),
     ],
@@ -250,6 +264,29 @@ def test_calls_in_a_familys_own_format(family, calls, reasoning):
         assert output.text[:9] in text
 
 
+@pytest.mark.parametrize(
+    ("family", "sleet"),
+    [("lfm2", "<|tool_response_start|>Sleet<|tool_response_end|>"), ("lfm2_v3", "Sleet")],
+)
+def test_an_lfm2_template_that_drops_calls_gets_them_as_content(family, sleet):
+    llm = llm_of(family)
+    text = '<|tool_call_start|>[weather(city="Oslo", days=2)]<|tool_call_end|>'
+    calls = answer(llm, text, tools=TOOLS).tool_calls
+    history = [ASKED, say("assistant", None, tool_calls=calls), say("tool", "Sleet")]
+    (result,) = llm.chat(history, greedy(1), tools=TOOLS)
+    turns = f"assistant\n{text}<|im_end|>\n<|im_start|>tool\n{sleet}<|im_end|>\n"
+    assert "List of tools: " in result.prompt
+    assert result.prompt.endswith(f"{turns}<|im_start|>assistant\n")
+    assert llm.get_tokenizer().get_added_vocab()["<|tool_call_start|>"] in result.prompt_token_ids
+
+
+@pytest.mark.parametrize("family", ["lfm2_2_5", "lfm2_2_5_v3", "qwen3_5_think"])
+def test_the_thought_before_a_call_is_written_back(family):
+    history = [ASKED, calling(DIE, reasoning="Check the tide."), result(0, "4")]
+    prompt = prompt_of(tokenizer_of(family), history, TOOLS)["prompt"]
+    assert re.search(r"<think>\s*Check the tide\.\s*</think>\s*<\|?tool_call", prompt)
+
+
 def test_phi_4_mini_gets_its_tools_in_the_system_message():
     llm = llm_of("phi4_mini")
     text = '<|tool_call|>[{"name": "roll", "arguments": {"sides": 6}}]<|/tool_call|>'
@@ -263,6 +300,8 @@ def test_phi_4_mini_gets_its_tools_in_the_system_message():
     [
         ("deepseek_r1_distill", "Check the tide.\n</think>\n\nNo."),
         ("gemma4_v5", "<|channel>thought\nCheck the tide.<channel|>No."),
+        ("lfm2_2_5", "<think>Check the tide.</think>No."),
+        ("lfm2_2_5_v3", "Check the tide.</think>No."),
         ("mistral_medium_3_5", "[THINK]Check the tide.[/THINK]No."),
         ("phi4_mini_reasoning", "<think>\nCheck the tide.\n</think>\n\nNo."),
         ("qwen3", "<think>\nCheck the tide.\n</think>\n\nNo."),
@@ -280,12 +319,18 @@ def test_reasoning_is_apart_with_no_option_set(family, text):
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_r1_distill", "phi4_mini_reasoning", "qwen3", "qwen3_thinking_2507"]
+    "family",
+    ["deepseek_r1_distill", "phi4_mini_reasoning", "qwen3", "qwen3_5_think", "qwen3_thinking_2507"],
 )
 def test_an_effort_of_none_closes_the_thought_in_the_prompt(family):
     (result,) = llm_of(family).chat([ASKED], greedy(3), reasoning_effort="none")
     assert result.prompt.endswith("<think>\n\n</think>\n\n")
     assert result.outputs[0].content == result.outputs[0].text != ""
+
+
+def test_lfm2_5_closes_its_thought_with_no_blank_line():
+    (result,) = llm_of("lfm2_2_5_v3").chat([ASKED], greedy(1), reasoning_effort="none")
+    assert result.prompt.endswith("assistant\n<think></think>")
 
 
 def test_an_effort_reaches_the_template_and_none_bars_the_tag():

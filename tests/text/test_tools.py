@@ -57,6 +57,11 @@ def reply_in(form, thinking=Thinking.OPTIONAL):
     return ReplyFormat(read_offer(tools(), "auto", True), False, thinking, FORMATS[form])
 
 
+def as_enforced(form, calls):
+    """As a grammar writes them: the arguments are JSON."""
+    return FORMATS[form]._replace(write_call=None).write(calls)
+
+
 def assert_reads(text, reply, expected):
     """Whole, cut in two at every point, and a character at a time."""
     for pieces in [[text], [*text, ""], *([text[:i], text[i:]] for i in range(len(text) + 1))]:
@@ -88,6 +93,17 @@ def test_a_call_reads_the_same_wherever_it_is_cut(form, arguments):
         ("hermes", HERMES([OSLO]).removesuffix("</tool_call>"), ("", "", [OSLO])),
         ("hermes", "<think>Never done", ("Never done", "", [])),
         ("smollm2", "<tool_call>[]</tool_call>", ("", "", [])),
+        (
+            "lfm2",
+            "<|tool_call_start|>[roll(sides=6)]<|tool_call_end|>It's rolling.",
+            ("", "It's rolling.", [DIE]),
+        ),
+        (
+            "olmo3",
+            'So.<function_calls>\n  weather(city="Oslo")\n  roll(sides=6)\n</function_calls>',
+            ("", "So.", [OSLO, DIE]),
+        ),
+        ("pythonic", "<|python_tag|>[weather(city='Oslo'), roll(sides=6)]", ("", "", [OSLO, DIE])),
         ("mistral", 'So.[TOOL_CALLS]roll[CALL_ID]a1b2c3d4e[ARGS]{"sides": 6}', ("", "So.", [DIE])),
         (
             "mistral_nemo",
@@ -127,6 +143,12 @@ def test_text_reasoning_and_calls_are_told_apart(form, text, expected):
         ("gemma4", "<|tool_call>call:weather{city:Oslo}<tool_call|>"),
         ("gemma4", '<|tool_call>call:weather{city:<|"|>Os'),
         ("mistral", '[TOOL_CALLS]roll[ARGS]{}[TOOL_CALLS]weather[ARGS]{"city": "Os'),
+        ("lfm2", "<|tool_call_start|>[roll(sides=6), weather(city='Os"),
+        ("lfm2", "<|tool_call_start|>[roll(6)]<|tool_call_end|> So."),
+        ("lfm2", "<|tool_call_start|>[roll(sides=6), fly()]<|tool_call_end|>"),
+        ("olmo3", "<function_calls></function_calls>"),
+        ("pythonic", "[]"),
+        ("pythonic", "[1] Hume, A Treatise"),
         ("llama3_json", '{"name": "Ada", "age": 36}'),
         ("llama3_json", 'As in {"name": "roll", "parameters": {}}'),
     ],
@@ -148,13 +170,13 @@ def test_any_jumble_of_tags_reads_the_same_in_pieces(form):
         whole = read([text], reply)
         assert read(pieces, reply) == whole, pieces
         with_calls += bool(whole[2])
-    assert with_calls > 20
+    assert with_calls > (10 if form == "pythonic" else 20)  # no text may follow its call
 
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_format_is_found_without_a_flag(llm, form, strict):
-    text = FORMATS[form].write([OSLO])
+    text = as_enforced(form, [OSLO]) if strict else FORMATS[form].write([OSLO])
     output = saying(llm, text, form, tools=tools(strict))
     assert (output.text, output.content, plain(output.tool_calls)) == (text, "", [OSLO])
     output = saying(llm, "No need.", form, tools=tools(strict))
@@ -165,9 +187,10 @@ def test_the_options_offer_every_format():
     assert set(TOOL_CALL_PARSERS) == FORMATS.keys() and set(REASONING_PARSERS) == TAGS.keys()
 
 
-def test_a_flag_names_the_format():
-    text = FORMATS["llama3_json"].write([OSLO])
-    output = saying(make_llm(tool_call_parser="llama3_json"), text, "smollm2", tools=tools())
+@pytest.mark.parametrize("form", ["llama3_json", "lfm2", "olmo3", "pythonic"])
+def test_a_flag_names_the_format(form):
+    text = FORMATS[form].write([OSLO])
+    output = saying(make_llm(tool_call_parser=form), text, "smollm2", tools=tools())
     assert plain(output.tool_calls) == [OSLO]
 
 
@@ -227,20 +250,22 @@ def test_a_random_models_forced_calls_are_valid(llm, template, options, names):
 @pytest.mark.parametrize("before", ["", "<think>Hm.</think>\n\n"])
 @pytest.mark.parametrize("form", FORMATS)
 def test_strict_corrects_a_call_and_its_absence_does_not(llm, form, before):
-    text = before + FORMATS[form].write([("roll", {"sides": 7})])
+    text = before + as_enforced(form, [("roll", {"sides": 7})])
     assert plain(saying(llm, text, form, tools=tools()).tool_calls) == [("roll", {"sides": 7})]
-    calls = plain(saying(llm, text, form, tools=tools(strict=True)).tool_calls)
+    options = {"tools": tools(strict=True), "parallel_tool_calls": form != "pythonic"}
+    calls = plain(saying(llm, text, form, **options).tool_calls)
     assert calls[0] in (DIE, ("roll", {"sides": 20}))
 
 
 def with_and_without_strict(llm, form, before):
     """What a model that wants a die of 7 sides says: the text, and its two outputs."""
     text = before + FORMATS[form].write([("roll", {"sides": 7})])
-    return text, *(saying(llm, text, form, tools=tools(strict)) for strict in (True, False))
+    one = {"parallel_tool_calls": form != "lfm2"}  # off its script, it never ends that list
+    return text, *(saying(llm, text, form, tools=tools(strict), **one) for strict in (True, False))
 
 
 @pytest.mark.parametrize("before", [" ", "\x1c", "<|python_tag|>", "<think></think>"])
-@pytest.mark.parametrize("form", ["hermes", "smollm2"])
+@pytest.mark.parametrize("form", ["hermes", "smollm2", "lfm2", "olmo3"])
 def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before):
     _, strict, free = with_and_without_strict(llm, form, before)
     assert plain(free.tool_calls) == [("roll", {"sides": 7})]
@@ -250,8 +275,9 @@ def test_nothing_before_a_strict_call_frees_it_from_its_schema(llm, form, before
 
 
 @pytest.mark.parametrize("before", [" ", "<|python_tag|>", "<think></think>"])
-def test_a_strict_call_without_tags_cannot_be_written_where_it_would_be_free(llm, before):
-    text, strict, free = with_and_without_strict(llm, "llama3_json", before)
+@pytest.mark.parametrize("form", ["llama3_json", "pythonic"])
+def test_a_strict_call_without_tags_cannot_be_written_where_it_would_be_free(llm, form, before):
+    text, strict, free = with_and_without_strict(llm, form, before)
     assert plain(free.tool_calls) == [("roll", {"sides": 7})]
     assert strict.tool_calls == [] and not strict.text.startswith(text)
 
@@ -264,7 +290,7 @@ def test_what_a_strict_grammar_may_leave_free_is_not_read_as_a_call(llm, form, b
     assert free.text == text and strict.tool_calls == free.tool_calls == []
 
 
-@pytest.mark.parametrize("template", ["hermes", "llama3_json"])
+@pytest.mark.parametrize("template", ["hermes", "llama3_json", "pythonic"])
 def test_tools_beside_a_constraint_give_a_call_or_a_valid_answer(llm, template):
     def reply_to(text, **constraint):
         output = saying(llm, text, template, constraint, tools=tools(strict=True))
@@ -335,9 +361,12 @@ def test_tools_calls_and_results_reach_the_prompt(llm, template):
         {"role": "tool", "tool_call_id": calls[1].id, "content": "four"},
     ]
     assert calls[0].id != calls[1].id
+    oslo, die = '{"city": "Oslo"}', '{"sides": 6}'
+    if template in ("lfm2", "olmo3", "pythonic"):
+        oslo, die = 'city="Oslo"', "sides=6"
     for offered in (tools(), None):
         prompt = chat(llm, greedy(1), template, history, tools=offered).prompt
-        assert re.search('Be brief.*Hi.*{"city": "Oslo"}.*{"sides": 6}.*sleet.*four', prompt, re.S)
+        assert re.search(f"Be brief.*Hi.*{oslo}.*{die}.*sleet.*four", prompt, re.S)
         assert ("maxLength" in prompt) == bool(offered)
 
 
@@ -556,6 +585,27 @@ def test_an_xml_argument_that_is_not_listed_gets_its_type_too():
     offered = named("f", parameters={"additionalProperties": {"type": "integer"}})
     reply = reply_in("qwen3_coder")._replace(offer=read_offer(offered, "auto", True))
     assert read([xml(a=2)], reply) == ("", "", [("f", {"a": 2})])
+
+
+@pytest.mark.parametrize("quote", ["'", '"', "'''", '"""'])
+def test_a_tag_inside_a_python_string_is_text(quote):
+    inside = f"{quote[1:]} <|tool_call_end|>\\{quote[0]}\\\\"
+    text = f"<|tool_call_start|>[weather(city={quote}{inside}{quote}, a='')]<|tool_call_end|>So."
+    arguments = {"city": f"{quote[1:]} <|tool_call_end|>{quote[0]}\\", "a": ""}
+    assert_reads(text, reply_in("lfm2"), ("", "So.", [("weather", arguments)]))
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("olmo3", as_enforced("olmo3", [OSLO, DIE])),
+        ("lfm2", as_enforced("lfm2", [OSLO, DIE])),
+        ("qwen3_coder", "\n\n".join(as_enforced("qwen3_coder", [c]) for c in (OSLO, DIE))),
+    ],
+)
+def test_forced_calls_are_joined_as_the_family_joins_them(llm, form, text):
+    output = saying(llm, text, form, tools=tools(), tool_choice="required")
+    assert (output.text, plain(output.tool_calls)) == (text, [OSLO, DIE])
 
 
 def test_gemmas_notation_for_arguments():
