@@ -253,6 +253,7 @@ async function burst() {
 
 function drawBlocks(stage, pool) {
   const blocks = drawPool(stage, { ...pool, colours: PALETTE }, pool, pool.links, pool.blocks);
+  if (isHybrid(pool)) markKinds(pool, blocks, pool.links, pool.snapshots);
   for (const id of pool.own) {
     const block = blocks.get(id);
     block.classList.add("own");
@@ -276,7 +277,9 @@ function showTotals(pool) {
   for (const [name, count] of Object.entries(counts)) byId(`bar-${name}`).style.flexGrow = count;
   const totals = `Blocks: ${counts.held} of ${pool.num_blocks} in use, ${counts.cached} cached, ${counts.free} free.`;
   const part = pool.blocks.length < pool.num_blocks ? ` The picture shows ${pool.blocks.length}.` : "";
-  setText(byId("totals"), totals + part);
+  const kept = pool.num_reusable ? ` Cached for your next message: ${pool.num_reusable}.` : "";
+  const own = pool.num_own ? ` Yours: ${pool.num_own}.` : kept;
+  setText(byId("totals"), totals + part + own);
   setText(byId("load"), `Requests: ${pool.running} running, ${pool.waiting} waiting.`);
 }
 
@@ -292,23 +295,39 @@ function redraw(pool) {
 }
 
 // Each sample is a pool of one block, drawn by the same code as the real ones.
-function drawLegend() {
+function drawLegend(pool = {}) {
+  const orange = isHybrid(pool) ? "your next message can start from it" : "it is your text";
   const samples = [
     [1, false, true, "Yours", "your message holds it until the answer ends. A dot is one token."],
     [1, false, false, "1 ref", "one other request refers to it. Five colours take turns."],
     [3, false, false, "2 or more refs", "requests that begin alike share it, and store it once."],
-    [0, true, false, "Cached", "kept in case the same beginning comes again. Orange if it is your text."],
+    [0, true, false, "Cached", `kept in case the same beginning comes again. Orange if ${orange}.`],
     [0, false, false, "Free", "any request may take it. Cached blocks go when these run out."],
   ];
-  for (const [count, isCached, isOwn, name, meaning] of samples) {
+  if (pool.windows?.some(Boolean)) {
+    samples.push([1, false, false, "Window", "round dots. Given back once its tokens are too old for these layers.", "window"]);
+  }
+  if (pool.state_blocks) {
+    samples.push([1, false, false, "State", "striped. Part of a summary of all the tokens, which never grows.", "state"]);
+  }
+  byId("legend").replaceChildren();
+  for (const [count, isCached, isOwn, name, meaning, kind] of samples) {
     const item = add(byId("legend"), "li");
     const links = count ? [{ row: { request: 0, stored: count > 1 ? 16 : 10 }, logical: 0, physical: 0 }] : [];
     const marks = { cached: isCached ? [0] : [], own: isOwn ? [0] : [], reusable: [] };
     drawBlocks(item, { block_size: 16, blocks: [0], references: [count], links, ...marks });
+    if (kind) item.querySelector(".physical").classList.add(kind);
     const text = add(item, "span");
     add(text, "strong", "", `${name}: `);
     text.append(meaning);
   }
+}
+
+function explainLayout(pool) {
+  const text = isHybrid(pool) ? describeLayout(pool, "With this model, each request") : "";
+  if (byId("layout").textContent === text) return;
+  byId("layout").textContent = text;
+  drawLegend(pool);
 }
 
 function showProblem(message) {
@@ -335,6 +354,7 @@ async function drawOnce() {
     canChat = pool.can_chat;
     setText(byId("model"), pool.model);
     setText(byId("size"), String(pool.block_size));
+    explainLayout(pool);
     endProblem();
     showTotals(pool);
     redraw(pool);

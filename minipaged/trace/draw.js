@@ -10,6 +10,10 @@ function add(parent, tag, className = "", text = "") {
   return element;
 }
 
+function counted(number, noun) {
+  return `${number} ${noun}${number === 1 ? "" : "s"}`;
+}
+
 function heading(stage, text) {
   add(add(stage, "h2"), "span", "", text);
 }
@@ -25,16 +29,34 @@ function hostReferences(frame) {
   return references;
 }
 
-function drawRequest(stage, trace, frame, host, row, links) {
-  const request = trace.requests[row.request];
+function drawAbout(stage, trace, row, storedWord) {
   const stored = row.stored || row.host_stored;
   const element = add(stage, "div", `request ${row.state}`);
   element.style.setProperty("--colour", colourOf(trace, row));
   const about = add(element, "div", "about");
-  add(about, "b", "", request.name);
+  add(about, "b", "", trace.requests[row.request].name);
   add(about, "span", "", row.state);
-  add(about, "div", "counts", `${row.known} known, ${stored} ${row.host_stored ? "on host" : "stored"}`);
+  add(about, "div", "counts", `${row.known} known, ${stored} ${row.host_stored ? "on host" : storedWord}`);
+  return element;
+}
 
+function drawTokens(block, trace, row, logical, isPlaced) {
+  const { tokens } = trace.requests[row.request];
+  const stored = row.stored || row.host_stored;
+  const slots = add(block, "div", "slots");
+  for (let i = logical * trace.block_size; i < (logical + 1) * trace.block_size; i++) {
+    if (i < stored) {
+      add(slots, "span", `token stored${i >= stored - row.computed ? " fresh" : ""}`, tokens[i]);
+    } else if (i < row.known) {
+      add(slots, "span", "token known", tokens[i]);
+    } else if (isPlaced) {
+      add(slots, "span", "token", " ");
+    }
+  }
+}
+
+function drawRequest(stage, trace, frame, host, row, links) {
+  const element = drawAbout(stage, trace, row, "stored");
   const blocks = add(element, "div", "blocks");
   const numBlocks = Math.max(Math.ceil(row.known / trace.block_size), row.draft.length ? row.table.length : 0);
   for (let logical = 0; logical < numBlocks; logical++) {
@@ -43,22 +65,13 @@ function drawRequest(stage, trace, frame, host, row, links) {
     const saved = row.host_table[logical];
     const block = add(blocks, "div", isPlaced ? "block" : saved === undefined ? "block unplaced" : "block saved");
     block.classList.toggle("shared", (isPlaced ? frame.references[physical] : host.references[saved]) > 1);
-    const slots = add(block, "div", "slots");
-    for (let i = logical * trace.block_size; i < (logical + 1) * trace.block_size; i++) {
-      if (i < stored) {
-        add(slots, "span", `token stored${i >= stored - row.computed ? " fresh" : ""}`, request.tokens[i]);
-      } else if (i < row.known) {
-        add(slots, "span", "token known", request.tokens[i]);
-      } else if (isPlaced) {
-        add(slots, "span", "token", " ");
-      }
-    }
+    drawTokens(block, trace, row, logical, isPlaced);
     if (isPlaced) {
       add(block, "small", "", `${logical} → ${physical}`);
       links.push({ row, element, block, logical, physical });
     } else if (saved !== undefined) {
       add(block, "small", "", `${logical} → host ${saved}`);
-      host.links.push({ row: { ...row, stored }, logical, physical: saved });
+      host.links.push({ row: { ...row, stored: row.host_stored }, logical, physical: saved });
     }
   }
   if (row.draft.length) drawDraft(blocks, row);
@@ -86,13 +99,19 @@ function drawBlock(pool, trace, label, count, isCached, holders) {
   return block;
 }
 
+function byBlock(links) {
+  const holders = new Map(links.map((link) => [link.physical, []]));
+  for (const link of links) holders.get(link.physical).push(link);
+  return holders;
+}
+
 function drawPool(stage, trace, frame, links, blockIds, label = String) {
   const pool = add(stage, "div", trace.block_size > 8 ? "pool dense" : "pool");
   const cached = new Set(frame.cached);
   const elements = new Map();
+  const holders = byBlock(links);
   for (const id of blockIds) {
-    const holders = links.filter((link) => link.physical === id);
-    elements.set(id, drawBlock(pool, trace, label(id), frame.references[id] || 0, cached.has(id), holders));
+    elements.set(id, drawBlock(pool, trace, label(id), frame.references[id] || 0, cached.has(id), holders.get(id) ?? []));
   }
   return elements;
 }
@@ -145,9 +164,10 @@ function blocksToDraw(trace) {
   const pool = new Set(trace.num_blocks <= WHOLE_POOL_UP_TO ? Array(trace.num_blocks).keys() : []);
   const host = new Set();
   for (const frame of trace.frames) {
+    for (const id of [...Object.keys(frame.references), ...frame.cached]) pool.add(Number(id));
     for (const row of frame.rows) {
-      row.table.forEach((id) => pool.add(id));
       row.host_table.forEach((id) => host.add(id));
+      row.given_back?.forEach(([, , id]) => id < trace.num_blocks && pool.add(id));
     }
     for (const [kind, source, target] of frame.moves) {
       (kind === "swap in" ? host : pool).add(source);
@@ -158,27 +178,38 @@ function blocksToDraw(trace) {
   return { pool: sorted(pool), host: sorted(host) };
 }
 
-function drawFrame(stage, trace, frame, blockIds) {
-  stage.replaceChildren();
-  const links = [];
-  const host = { references: hostReferences(frame), cached: [], links: [] };
+function drawQueues(stage, frame, drawRow) {
   const inQueue = (row) => row.table.length === 0;
   const groups = { Queue: frame.rows.filter(inQueue), "Running batch": frame.rows.filter((row) => !inQueue(row)) };
   for (const [title, rows] of Object.entries(groups)) {
     heading(stage, rows.length ? title : `${title}: empty`);
-    rows.forEach((row) => drawRequest(stage, trace, frame, host, row, links));
+    rows.forEach(drawRow);
   }
+}
+
+function poolTitle(trace, frame) {
+  return `Physical pool: ${Object.keys(frame.references).length} of ${trace.num_blocks} blocks held`;
+}
+
+function hostTitle(host) {
+  return `Host memory: ${counted(Object.keys(host.references).length, "block")} held`;
+}
+
+function drawFrame(stage, trace, frame, blockIds) {
+  stage.replaceChildren();
+  const links = [];
+  const host = { references: hostReferences(frame), cached: [], links: [] };
+  drawQueues(stage, frame, (row) => drawRequest(stage, trace, frame, host, row, links));
 
   // Each area's heading is below its blocks, clear of the arrows that arrive from above.
   const poolArea = add(stage, "div", "area device");
   const pool = drawPool(poolArea, trace, frame, links, blockIds.pool);
-  heading(poolArea, `Physical pool: ${Object.keys(frame.references).length} of ${trace.num_blocks} blocks held`);
+  heading(poolArea, poolTitle(trace, frame));
   let hostPool = new Map();
   if (blockIds.host.length) {
     const hostArea = add(stage, "div", "area host");
-    const held = Object.keys(host.references).length;
     hostPool = drawPool(hostArea, trace, host, host.links, blockIds.host, (id) => `host ${id}`);
-    heading(hostArea, `Host memory: ${held} block${held === 1 ? "" : "s"} held`);
+    heading(hostArea, hostTitle(host));
   }
   drawArrows(stage, trace, links, pool, labelMoves(frame, pool, hostPool));
 }

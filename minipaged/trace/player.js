@@ -18,7 +18,7 @@ function show(index) {
   byId("sentence").replaceChildren();
   add(byId("sentence"), "strong", "", first);
   add(byId("sentence"), "span", "", rest);
-  drawFrame(byId("stage"), trace, trace.frames[current], blockIds);
+  (isHybrid(trace) ? drawHybridFrame : drawFrame)(byId("stage"), trace, trace.frames[current], blockIds);
   if (current === last) pause();
   reportHeight();
 }
@@ -54,8 +54,17 @@ const occurs = {
   draft: trace.frames.some((frame) => frame.rows.some((row) => row.draft.length > 0)),
   unused: trace.frames.some((frame) => frame.rows.some((row) => row.unused > 0)),
   held: trace.frames.some((frame) => frame.rows.some((row) => row.state === "held")),
+  plain: !isHybrid(trace),
+  hybrid: isHybrid(trace),
+  full: trace.windows?.includes(null),
+  window: trace.windows?.some(Boolean),
+  windowsOnly: isHybrid(trace) && trace.windows.every(Boolean),
+  state: trace.state_blocks > 0,
+  cells: isHybrid(trace) && blockIds.pool.length > LABELLED_UP_TO,
 };
-for (const entry of document.querySelectorAll("[data-if]")) entry.hidden = !occurs[entry.dataset.if];
+for (const entry of document.querySelectorAll("[data-if]")) {
+  entry.hidden = !entry.dataset.if.split(" ").every((name) => occurs[name]);
+}
 
 byId("slider").max = last;
 byId("play").onclick = togglePlay;

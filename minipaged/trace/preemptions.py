@@ -5,6 +5,7 @@ from typing import NamedTuple
 from minipaged.engine.fair_scheduler import FairScheduler
 from minipaged.engine.fairness import largest_first
 from minipaged.engine.scheduler import Scheduler
+from minipaged.memory.layout import held_blocks
 from minipaged.sequence import Sequence
 
 YOUNGEST = "it is the youngest running sequence"
@@ -26,7 +27,7 @@ def note_preemption(
     elif type(scheduler) is Scheduler:
         rule = YOUNGEST
     pool = scheduler.blocks.pool
-    num_freed = sum(pool.reference_count(block) == 1 for block in victim.block_table)
+    num_freed = sum(pool.reference_count(block) == 1 for block in held_blocks(victim))
     return Preemption(victim, needed_by, rule, num_freed)
 
 

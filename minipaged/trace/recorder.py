@@ -1,7 +1,6 @@
 """Listening to the engine, and saying in words what each step did."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,28 +10,17 @@ from minipaged.trace.preemptions import Preemption, note_preemption
 from minipaged.trace.trace import Frame, Row, Trace, TracedRequest, letter
 
 if TYPE_CHECKING:
-    from minipaged.api.llm import LLM
     from minipaged.engine.engine import Engine
     from minipaged.engine.events import Stepped
     from minipaged.engine.request import Branch
     from minipaged.sequence import Chunk, Sequence
 
 
-@contextmanager
-def record(llm: "LLM") -> Iterator[Trace]:
-    """Record every step that runs inside the block. The trace is complete after it."""
-    recorder = Recorder(llm.engine)
-    llm.engine.listeners.append(recorder.on_step)
-    llm.engine.scheduler.preemption_listeners.append(recorder.on_preemption)
-    try:
-        yield recorder.trace
-    finally:
-        llm.engine.listeners.remove(recorder.on_step)
-        llm.engine.scheduler.preemption_listeners.remove(recorder.on_preemption)
-        recorder.finish()
-
-
 class Recorder:
+    """For one block table that keeps every token. `hybrid.py` adds windows and states."""
+
+    SHORTAGE = "a block and none is free"
+
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self.blocks = engine.scheduler.blocks
@@ -65,15 +53,16 @@ class Recorder:
             if before and chunk and was_running and sequence not in preempted:
                 if chunk.start >= choice.prompt_length and len(chunk) == 1 + len(row.draft):
                     decoding += [] if row.draft else [name]
-                    own = replace(row, table=row.table[: chunk.start // self.trace.block_size + 1])
-                    sentences += _describe_new_block(name, before, own, sequence in needy, event)
+                    sentences += self._describe_growth(before, row, chunk, sequence in needy, event)
                 else:
                     sentences.append(_describe_prompt(name, choice, chunk, None))
             elif chunk:
                 arrival = self._describe_arrival(choice, chunk, event)
                 sentences.append(_describe_prompt(name, choice, chunk, arrival))
             if chunk and row.draft:
-                sentences += _describe_draft(name, row, chunk, self.trace.block_size)
+                sentences += _describe_draft(name, row, chunk)
+            if chunk:
+                sentences += self._describe_returns(row, chunk)
             if children := event.forks.get(choice):
                 names = ", ".join(map(self._name, children))
                 sentences.append(f"{name} forks, and shares its blocks with {names}")
@@ -120,7 +109,7 @@ class Recorder:
                 needs = "still needs" if needy in short_of_room else "needs"
                 short_of_room.add(needy)
                 if before and before.table:
-                    cause = f"{name(needy)} {needs} a block and none is free"
+                    cause = f"{name(needy)} {needs} {self.SHORTAGE}"
                 else:
                     cause = f"{name(needy)} {needs} more free blocks to be admitted"
                 who = f"{name(victim)} itself" if victim is needy else name(victim)
@@ -133,36 +122,68 @@ class Recorder:
                     "No sequence can run, because held beams have the blocks that their siblings "
                     f"need, so every held beam is preempted: {', '.join(map(name, stuck))}"
                 )
-            yield from self._describe_loss(rows[victim], preemption.num_freed, event)
+            yield from self._describe_loss(rows[victim], preemption, event)
 
-    def _describe_loss(self, row: Row, num_freed: int, event: "Stepped") -> Iterator[str]:
+    def _describe_loss(self, row: Row, preemption: Preemption, event: "Stepped") -> Iterator[str]:
         before = self.previous.get(row.request)
         if before is None or not before.table:  # a policy admitted it and preempted it at once
             return
-        held, saved = len(before.table), len(row.host_table)
-        if _swapped_in(row.table, event):  # it is back already
-            saved = blocks_for(before.stored, self.blocks.block_size)
-        text = f"{letter(row.request)} gives up {_count(held, 'block')}"
+        held, saved = self._count_loss(before, row, preemption.victim, event)
+        text = f"{letter(row.request)} gives up {counted(held, 'block')}"
         if saved:
             which = f"{saved} of them" if saved < held else "them" if held > 1 else "it"
             text += f" and swaps {which} out to host memory"
         yield text
-        if num_freed == 0:
+        if preemption.num_freed == 0:
             yield f"That frees nothing, because others still hold {'them' if held > 1 else 'it'}"
-        elif num_freed < held:
-            yield f"That frees only {num_freed}, because others still hold the rest"
+        elif preemption.num_freed < held:
+            yield f"That frees only {preemption.num_freed}, because others still hold the rest"
+
+    def _count_loss(
+        self, before: Row, row: Row, victim: "Sequence", event: "Stepped"
+    ) -> tuple[int, int]:
+        """The blocks that a victim held, and those that it swapped out."""
+        if _swapped_in(row.table, event):  # it is back already
+            return len(before.table), blocks_for(before.stored, self.blocks.block_size)
+        return len(before.table), len(row.host_table)
+
+    def _describe_growth(
+        self, before: Row, row: Row, chunk: "Chunk", was_short_of_room: bool, event: "Stepped"
+    ) -> list[str]:
+        """What a decode needed for its one known token."""
+        name, table = letter(row.request), row.table[: chunk.start // self.trace.block_size + 1]
+        for kind, source, target in event.moves:
+            if kind == "copy" and target == table[-1]:
+                return [f"{name} must write to shared block {source}, so it gets a copy, {target}"]
+        if len(table) > len(before.table):
+            return [f"{name} grows into block {table[-1]}"]
+        if was_short_of_room:
+            return [f"{name} no longer shares block {table[-1]}, so it needs no copy after all"]
+        return []
+
+    def _describe_returns(self, row: Row, chunk: "Chunk") -> Iterator[str]:
+        """The blocks that go back as the step ends, though the sequence goes on."""
+        size = self.trace.block_size
+        for logical in range(chunk.start // size + 1, len(row.table)) if row.draft else ():
+            fate = "" if logical * size < row.known else ", and will give it back"
+            yield f"{letter(row.request)} takes block {row.table[logical]} for the draft{fate}"
 
     def _describe_arrival(self, choice: "Branch", chunk: "Chunk", event: "Stepped") -> list[str]:
         sampled_now = 1 if _is_complete(choice, chunk) else 0
         is_back = choice.num_generated > sampled_now
-        swapped_in = _swapped_in(chunk.sequence.block_table, event)
-        found = swapped_in[0] * self.blocks.block_size if swapped_in else chunk.start
+        found, swapped_in = self._describe_sources(chunk, event)
         actions = ["returns" if is_back or swapped_in else "is admitted"]
         if found:
-            actions.append(f"finds {_count(found, 'token')} in the prefix cache")
+            actions.append(f"finds {found} in the prefix cache")
         if swapped_in:
-            actions.append(f"swaps {_count(len(swapped_in), 'block')} back in")
+            actions.append(f"swaps {counted(swapped_in, 'block')} back in")
         return actions
+
+    def _describe_sources(self, chunk: "Chunk", event: "Stepped") -> tuple[str, int]:
+        """What an arrival found in the prefix cache, and how many blocks came from the host."""
+        swapped_in = _swapped_in(chunk.sequence.block_table, event)
+        found = swapped_in[0] * self.blocks.block_size if swapped_in else chunk.start
+        return counted(found, "token") if found else "", len(swapped_in)
 
     def _row(self, choice: "Branch", chunk: "Chunk | None", was_running: bool) -> Row:
         sequence = choice.sequence
@@ -193,14 +214,16 @@ class Recorder:
 
     def _why_waiting(self, event: "Stepped", rows: list[Row]) -> str:
         scheduler = self.engine.scheduler
-        head = next(iter(scheduler.waiting))
-        hits, _ = self.blocks.find_prefix(head)
         if any(row.state in ("preempted", "swapped") for row in rows):
             return "for free blocks"
         if len(event.chunks) >= scheduler.max_num_seqs:
             return "for a seat in the batch"
         if sum(map(len, event.chunks)) >= scheduler.token_budget:
             return "because the token budget is spent"
+        return self._why_not_admitted(next(iter(scheduler.waiting)), event)
+
+    def _why_not_admitted(self, head: "Sequence", event: "Stepped") -> str:
+        hits, _ = self.blocks.find_prefix(head)
         if self.blocks.can_admit(head, hits):
             return "for its prefix to reach the cache" if hits else "its turn"
         return "for free blocks"
@@ -225,7 +248,7 @@ class Recorder:
             self.trace.requests.append(TracedRequest(letter(number), choice.prompt_length, labels))
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
@@ -235,32 +258,17 @@ def _swapped_in(table: list[int], event: "Stepped") -> list[int]:
     return [logical for logical, block in enumerate(table) if block in targets]
 
 
-def _describe_new_block(
-    name: str, before: Row, row: Row, was_short_of_room: bool, event: "Stepped"
-) -> list[str]:
-    for kind, source, target in event.moves:
-        if kind == "copy" and target == row.table[-1]:
-            return [f"{name} must write to shared block {source}, so it gets a copy, {target}"]
-    if len(row.table) > len(before.table):
-        return [f"{name} grows into block {row.table[-1]}"]
-    if was_short_of_room:
-        return [f"{name} no longer shares block {row.table[-1]}, so it needs no copy after all"]
-    return []
-
-
-def _describe_draft(name: str, row: Row, chunk: "Chunk", block_size: int) -> Iterator[str]:
+def _describe_draft(name: str, row: Row, chunk: "Chunk") -> Iterator[str]:
     right = row.accepted + row.unused
     rejected = len(row.draft) - right
     verdict = f"accepts {right} and rejects {rejected}"
     if not (rejected and right):
         verdict = f"{'rejects' if rejected else 'accepts'} {'all' if len(row.draft) > 1 else 'it'}"
-    size, gained = _count(len(row.draft), "token"), _count(row.known - chunk.start - 1, "token")
+    size, gained = counted(len(row.draft), "token"), counted(row.known - chunk.start - 1, "token")
     yield f"{name} verifies a draft of {size}, {verdict}, and gains {gained}"
     if row.unused:
-        yield f"{name}'s answer ends there, which leaves {_count(row.unused, 'right token')} unused"
-    for logical in range(chunk.start // block_size + 1, len(row.table)):
-        fate = "" if logical * block_size < row.known else ", and will give it back"
-        yield f"{name} takes block {row.table[logical]} for the draft{fate}"
+        unused = counted(row.unused, "right token")
+        yield f"{name}'s answer ends there, which leaves {unused} unused"
 
 
 def _is_complete(choice: "Branch", chunk: "Chunk") -> bool:
@@ -268,7 +276,7 @@ def _is_complete(choice: "Branch", chunk: "Chunk") -> bool:
 
 
 def _describe_prompt(name: str, choice: "Branch", chunk: "Chunk", arrival: list[str] | None) -> str:
-    is_complete, tokens = _is_complete(choice, chunk), _count(len(chunk), "token")
+    is_complete, tokens = _is_complete(choice, chunk), counted(len(chunk), "token")
     if arrival:
         text = f"{name} {', '.join(arrival)} and computes {tokens}"
     else:

@@ -36,12 +36,27 @@ class Row:
     known: int
     stored: int
     computed: int  # in this step: the last of the stored tokens
-    table: list[int]
+    table: list[int]  # a window's has `NO_BLOCK` where it has given a block back
     host_table: list[int] = field(default_factory=list)  # if it is swapped out
     host_stored: int = 0  # the tokens whose K/V is there
     draft: list[str] = field(default_factory=list)  # labels of the tokens guessed in this step
     accepted: int = 0  # the first so many of them were right, and joined the answer
     unused: int = 0  # the next so many were right too, but the answer had ended
+    # The rest is empty, unless the model has windows or recurrent layers.
+    other_tables: list[list[int]] = field(default_factory=list)
+    states: dict[int, list[int]] = field(default_factory=dict)  # the blocks of each, by position
+    host_tables: list[list[int]] = field(default_factory=list)  # `host_table` less its state
+    # In this step: (table, logical, physical). `NO_BLOCK` for one that no frame shows it holding.
+    given_back: list[tuple[int, int, int]] = field(default_factory=list)
+
+
+@dataclass
+class Snapshot:
+    """A state in the prefix cache: that after the first `position` tokens of a request."""
+
+    request: int
+    position: int
+    blocks: list[int]
 
 
 @dataclass
@@ -51,6 +66,7 @@ class Frame:
     references: dict[int, int]  # of the blocks that are held
     cached: list[int]  # blocks that the prefix cache can find
     moves: list[tuple[str, int, int]] = field(default_factory=list)  # (kind, source, target)
+    snapshots: list[Snapshot] = field(default_factory=list)
 
 
 @dataclass
@@ -59,6 +75,9 @@ class Trace:
     num_blocks: int
     requests: list[TracedRequest] = field(default_factory=list, repr=False)
     frames: list[Frame] = field(default_factory=list, repr=False)
+    # As in `Layout`, but empty for a model that has neither windows nor states.
+    windows: list[int | None] = field(default_factory=list, repr=False)
+    state_blocks: int = field(default=0, repr=False)
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -66,7 +85,7 @@ class Trace:
         # With "<" escaped, no token can close the script element.
         payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
         page = _asset("player.html")
-        for name in ("player.css", "draw.js", "player.js"):
+        for name in ("player.css", "hybrid.css", "draw.js", "hybrid.js", "player.js"):
             page = page.replace(f"/*{name}*/", _asset(name))
         return page.replace("/*trace*/", payload)
 
@@ -81,6 +100,8 @@ class Trace:
 
     def _height(self) -> int:
         """Pixels for the tallest frame in a notebook's column. A sandboxed page cannot tell us."""
+        if self.windows:  # several tables and states fill any height that a notebook should give
+            return MAX_HEIGHT
 
         def lines(count: int, per_line: int) -> int:
             return -(-count // per_line)

@@ -12,6 +12,7 @@ from minipaged.serve.server import serving_in_background
 from support.checkpoints import edit_json
 from support.harness import greedy, harsh_llm
 from support.servers import gated_server, server_process, wait_until
+from support.tiny import tiny_model
 
 pytestmark = pytest.mark.browser
 
@@ -216,6 +217,29 @@ def test_the_viewers_blocks_stand_out_in_repeated_bursts(talker, page, expect):
         assert page.locator("#stage .reusable.cached").count() == (38 + 255) // 16
         page.click("#clear")
         expect(page.locator("#stage .own, #stage .reusable")).to_have_count(0)
+
+
+def test_windows_and_states_are_drawn_and_counted(talker, tmp_path, page, expect):
+    """A full table, two with a window of 7, and a state of one block. The prompt has 38 tokens."""
+    folder = shutil.copytree(talker, tmp_path / "model")
+    tiny_model("lfm3").save_pretrained(folder)
+    with gated_server(folder, num_blocks=40) as server:
+        slow_motion(server, 1)
+        page.goto(server.url)
+        expect(page.locator("#layout")).to_contain_text("2 block tables for the last 7 tokens")
+        names = [*LEGEND, "Window", "State"]
+        assert page.locator("#legend strong").all_inner_texts() == [f"{name}: " for name in names]
+        say(page, "x" * 20)
+        expect(page.locator("#totals")).to_contain_text(re.compile(r": 8 of 120 in use.*Yours: 8"))
+        kinds = """["full", "window", "state"].map(kind =>
+            document.querySelectorAll(`#stage .own.${kind}`).length)"""
+        assert page.evaluate(kinds) == [3, 4, 1]
+        server.gate.set()
+        whole_blocks = (38 + 255) // 16
+        kept = f"Cached for your next message: {whole_blocks + 2 + 1}."
+        expect(page.locator("#totals")).to_contain_text(kept)
+        assert page.locator("#stage .reusable.cached").count() == whole_blocks + 2 + 1
+        assert page.locator("#stage .reusable.snapshot").count() == 1
 
 
 def test_stop_keeps_the_conversation_and_scrolling_up_is_respected(talker, page, expect):
