@@ -40,19 +40,19 @@ class HybridBlockManager(BlockManager):
 
     def __init__(self, num_blocks: int, layout: Layout, enable_prefix_caching: bool) -> None:
         super().__init__(num_blocks, layout.block_size, enable_prefix_caching)
-        self.layout, self.cache = layout, PrefixTree()
+        self.layout, self.cache = layout, PrefixTree(layout)
         self.progress: dict[Sequence, Progress] = {}
 
     # Starting
 
     def find_prefix(self, sequence: Sequence) -> tuple[list[CachedBlock], BlockKey | None]:
         prefixes, missed = self._find_prefixes(sequence)
-        depth = self._deepest_start(prefixes)
+        depth = self.cache.deepest_start(prefixes)
         unusable = set(prefixes[depth:])
         for other, progress in self.progress.items() if unusable else ():
             if progress.parting in unusable:
                 missed = self.next_key(other)  # so the scheduler waits for it
-        blocks = self._blocks_to_start(prefixes[:depth])
+        blocks = self.cache.blocks_to_start(prefixes[:depth])
         return [CachedBlock(block, prefixes[depth - 1].prefix_id) for block in blocks], missed
 
     def can_admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
@@ -61,9 +61,9 @@ class HybridBlockManager(BlockManager):
     def admit(self, sequence: Sequence, hits: list[CachedBlock]) -> bool:
         """Swap sets `num_computed` first, and afterwards fills the blocks that are not cached."""
         size, (prefixes, _) = self.block_size, self._find_prefixes(sequence)
-        depth = self._deepest_start(prefixes)
+        depth = self.cache.deepest_start(prefixes)
         start = max(depth * size, sequence.num_computed)
-        tables = self._cached_tables(prefixes, start)
+        tables = self.cache.tables(prefixes, start)
         snapshot = prefixes[depth - 1].snapshot if depth and start == depth * size else []
         shared = [block for table in tables for block in table if block != NO_BLOCK] + snapshot
         if not self._fits(sequence, shared):
@@ -80,8 +80,9 @@ class HybridBlockManager(BlockManager):
         sequence.num_computed = start
 
         near_end = max(0, len(sequence) - PROMPT_TAIL) // size * size
-        progress = Progress(prefixes[:depth], {depth * size, near_end}, committed=start)
+        progress = Progress(prefixes[:depth], {near_end}, committed=start)
         if depth:
+            progress.marks.add(depth * size)
             prefixes[depth - 1].is_wanted = True
         if len(prefixes) * size > start:
             progress.parting = prefixes[-1]
@@ -102,37 +103,6 @@ class HybridBlockManager(BlockManager):
                 return prefixes, key
             prefixes.append(prefix)
         return prefixes, None
-
-    def _deepest_start(self, prefixes: list[Prefix]) -> int:
-        """The most blocks after which every group has its window, and the state is known."""
-        windows, deepest = self.layout.windows, 0
-        last_missing = [-1] * len(windows)
-        for logical, prefix in enumerate(prefixes):
-            is_whole = bool(prefix.snapshot) or not self.layout.state_blocks
-            for group, window in enumerate(windows):
-                if group not in prefix.blocks:
-                    last_missing[group] = logical
-                first = self.layout.first_needed(window, (logical + 1) * self.block_size)
-                is_whole &= last_missing[group] < first
-            deepest = logical + 1 if is_whole else deepest
-        return deepest
-
-    def _cached_tables(self, prefixes: list[Prefix], start: int) -> list[list[int]]:
-        """A sequence's tables at `start` tokens, as far as the cache has their blocks."""
-        tables = []
-        for group, window in enumerate(self.layout.windows):
-            table = [NO_BLOCK] * blocks_for(start, self.block_size)
-            cached = min(len(prefixes), start // self.block_size)
-            for logical in range(self.layout.first_needed(window, start), cached):
-                table[logical] = prefixes[logical].blocks.get(group, NO_BLOCK)
-            tables.append(table)
-        return tables
-
-    def _blocks_to_start(self, prefixes: list[Prefix]) -> list[int]:
-        """What the cache has for a start after all of these."""
-        tables = self._cached_tables(prefixes, len(prefixes) * self.block_size)
-        blocks = [block for table in tables for block in table if block != NO_BLOCK]
-        return blocks + (prefixes[-1].snapshot if prefixes else [])
 
     # Before a step
 
@@ -260,7 +230,9 @@ class HybridBlockManager(BlockManager):
         if progress := self.progress.pop(sequence, None):
             # What it left at its marks has been idle since then, and would be evicted too soon.
             for mark in sorted(progress.marks, reverse=True):
-                for block in self._blocks_to_start(progress.prefixes[: mark // self.block_size]):
+                for block in self.cache.blocks_to_start(
+                    progress.prefixes[: mark // self.block_size]
+                ):
                     self.pool.share(block)
                     self._release([block])
         self._release_states(sequence, keep=())

@@ -4,7 +4,9 @@ import itertools
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from minipaged.memory.layout import NO_BLOCK, Layout
 from minipaged.memory.prefix_cache import EMPTY_PREFIX, BlockKey
+from minipaged.sequence import blocks_for
 
 
 @dataclass(eq=False)
@@ -21,7 +23,8 @@ class Prefix:
 class PrefixTree:
     """A prefix is dropped once no block, no sequence and no longer prefix refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.block_size = layout, layout.block_size
         self._by_key: WeakValueDictionary[BlockKey, Prefix] = WeakValueDictionary()
         self._prefix_of: dict[int, Prefix] = {}
         self._serial_numbers = itertools.count(EMPTY_PREFIX + 1)
@@ -31,6 +34,42 @@ class PrefixTree:
 
     def find(self, key: BlockKey) -> Prefix | None:
         return self._by_key.get(key)
+
+    def deepest_start(self, prefixes: list[Prefix]) -> int:
+        """The most blocks after which every group has its window, and the state is known."""
+        windows, deepest = self.layout.windows, 0
+        last_missing = [-1] * len(windows)
+        for logical, prefix in enumerate(prefixes):
+            is_whole = bool(prefix.snapshot) or not self.layout.state_blocks
+            for group, window in enumerate(windows):
+                if group not in prefix.blocks:
+                    last_missing[group] = logical
+                first = self.layout.first_needed(window, (logical + 1) * self.block_size)
+                is_whole &= last_missing[group] < first
+            deepest = logical + 1 if is_whole else deepest
+        return deepest
+
+    def tables(self, prefixes: list[Prefix], start: int) -> list[list[int]]:
+        """A sequence's tables at `start` tokens, as far as the cache has their blocks."""
+        tables = []
+        for group, window in enumerate(self.layout.windows):
+            table = [NO_BLOCK] * blocks_for(start, self.block_size)
+            cached = min(len(prefixes), start // self.block_size)
+            for logical in range(self.layout.first_needed(window, start), cached):
+                table[logical] = prefixes[logical].blocks.get(group, NO_BLOCK)
+            tables.append(table)
+        return tables
+
+    def blocks_to_start(self, prefixes: list[Prefix]) -> list[int]:
+        """What the cache has for a start after all of these."""
+        tables = self.tables(prefixes, len(prefixes) * self.block_size)
+        blocks = [block for table in tables for block in table if block != NO_BLOCK]
+        return blocks + (prefixes[-1].snapshot if prefixes else [])
+
+    def snapshot_with(self, block: int) -> Prefix | None:
+        """The prefix whose snapshot is partly in this block."""
+        prefix = self._prefix_of.get(block)
+        return prefix if prefix and block in prefix.snapshot else None
 
     def add(self, key: BlockKey, parent: Prefix | None) -> Prefix:
         return self._by_key.setdefault(key, Prefix(parent, next(self._serial_numbers)))

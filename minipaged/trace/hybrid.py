@@ -28,8 +28,8 @@ class Loss(NamedTuple):
 
 def with_snapshots(blocks: BlockManager, candidates: Iterable[int]) -> dict[int, Prefix]:
     """Those of the blocks that hold part of a cached snapshot, each with its prefix."""
-    prefix_of = cast(HybridBlockManager, blocks).cache._prefix_of
-    return {b: prefix_of[b] for b in candidates if b in prefix_of and b in prefix_of[b].snapshot}
+    cache = cast(HybridBlockManager, blocks).cache
+    return {block: prefix for block in candidates if (prefix := cache.snapshot_with(block))}
 
 
 class HybridRecorder(Recorder):

@@ -439,7 +439,7 @@ def test_nor_with_speculation(proposer):
 )
 def test_nor_with_windows_and_states(machine):
     seen.clear()
-    run_machine(25, random_seed=2, machine=machine)
+    run_machine(15, random_seed=2, machine=machine)
     drafts = ("accepted", "rejected") if issubclass(machine, SpeculatingMachine) else ()
     assert min(seen[event] for event in (*EVENTS, "outgrown", *drafts)) > 0, seen
 

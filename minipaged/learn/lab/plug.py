@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -9,8 +10,11 @@ from torch import Tensor
 from minipaged.api.llm import LLM
 from minipaged.engine.scheduler import Scheduler
 from minipaged.learn.lab.decoder import Decoder
+from minipaged.loading.pretrained import Pretrained
 from minipaged.memory.manager import BlockManager
 from minipaged.memory.pool import BlockPool
+from minipaged.models.base import ModelShape
+from minipaged.models.llama import Llama
 from minipaged.runner.runner import Runner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels import Backend, Batch, KVCache
@@ -74,7 +78,11 @@ def engine_with(
     if allocator or policy or grow:  # these do not know that a free block may hold a prefix
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
-    llm = PluggedLLM(model.hf, device="cpu", attention_backend="reference", **text, **options)
+    pretrained = Pretrained.open(model.hf, None, trust_remote_code=False)
+    if pretrained.definition and pretrained.definition.model is Llama:
+        definition = pretrained.definition._replace(model=_LlamaWithOneTable)
+        pretrained = replace(pretrained, definition=definition)
+    llm = PluggedLLM(pretrained, device="cpu", attention_backend="reference", **text, **options)
     llm.calls, engine = Counter(), llm.engine
     if allocator:
         blocks = engine.scheduler.blocks
@@ -88,6 +96,14 @@ def engine_with(
     if flatten:
         _plug_flatten(flatten, engine.runner, llm.calls)
     return llm
+
+
+class _LlamaWithOneTable(Llama):
+    """A learner's parts know one block table. So windows keep all their blocks here."""
+
+    @staticmethod
+    def read_shape(config: Any) -> ModelShape:
+        return ModelShape.from_config(config)
 
 
 class _AllocatorPool(BlockPool):
