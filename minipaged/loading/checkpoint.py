@@ -21,6 +21,7 @@ Reader = Callable[[], Tensor]
 WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_forward_module|_\w+_wrapped_module)\.")
 BODY = re.compile(r"^((model|transformer)\.)+")  # which only some files have
 LFS_POINTER = b"version https://git-lfs"
+BYTES_PER_OPENING = 2**25
 
 
 class Checkpoint:
@@ -78,6 +79,11 @@ class Checkpoint:
             refuse_if_quantised(name, tensor)
         return tensor
 
+    def take_unread(self, name: str) -> tuple[Tensor, Reader]:
+        """The tensor's shape and dtype, on the meta device, and what reads it at any later time."""
+        reader = self.readers[name]
+        return torch.empty_like(self.take(name), device="meta"), reader
+
 
 def refuse_missing(name: str) -> NoReturn:
     raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
@@ -94,7 +100,8 @@ def open_tensors(path: Path, may_map: bool = False) -> dict[str, Reader]:
                 raise ValueError("it is only a Git LFS pointer. Run `git lfs pull`.")
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118
+                read = _MappedFile(path).read
+                return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118
         # A pickle is read whole, and freed tensor by tensor. Mapping suits reading little of it.
         mmap = may_map and zipfile.is_zipfile(path)
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
@@ -104,10 +111,23 @@ def open_tensors(path: Path, may_map: bool = False) -> dict[str, Reader]:
         return dict(readers)
 
 
-def _read(path: Path, name: str) -> Tensor:
-    # Opened anew each time: pages of a mapped file count as our memory until it is closed.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+class _MappedFile:
+    """Pages of a mapped file count as our memory until it is closed, so it is often opened anew.
+
+    Not for every tensor: each opening parses the header, which may list thousands of experts.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.handed_out = path, 0
+        self.file: Any = None
+
+    def read(self, name: str) -> Tensor:
+        self.file = self.file or safe_open(self.path, "pt")
+        tensor = self.file.get_tensor(name)
+        self.handed_out += tensor.nbytes
+        if self.handed_out > BYTES_PER_OPENING:
+            self.file, self.handed_out = None, 0
+        return tensor
 
 
 def _wrapper_prefix(names: list[str]) -> str:

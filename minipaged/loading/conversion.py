@@ -4,9 +4,12 @@ import copy
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint, refuse_missing
+from minipaged.models.bridge.deferred import Deferred, Recipe
+from minipaged.models.bridge.model import Original
 
 
 def model_class(config: Any) -> Any:
@@ -25,6 +28,22 @@ def to_transformers(
     if dtype is None:  # as stored, which need not be what the config says
         stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
         dtype = stored.pop() if len(stored) == 1 else torch.float32
+    return _load(tensors, config, dtype)
+
+
+@torch.inference_mode(False)  # in which a parameter cannot be made of a `Deferred`
+def to_deferred(checkpoint: Checkpoint, config: Any) -> tuple[Original, list[str]]:
+    """As `to_transformers`, with the same checks, but no tensor is kept in memory."""
+    tensors: dict[str, Tensor] = {}
+    for name in checkpoint:
+        like, reader = checkpoint.take_unread(name)
+        tensors[checkpoint.full_names.get(name, name)] = Deferred(like, Recipe(reader))
+    # The dtype is only that of the random numbers which stand in for what we then refuse.
+    model, unread = _load(tensors, config, torch.bfloat16)
+    return Original.of(model), unread
+
+
+def _load(tensors: dict[str, Tensor], config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
     with explain_failure("Transformers cannot load the checkpoint"):
         model, report = model_class(config).from_pretrained(
             None,

@@ -2,8 +2,10 @@
 
 import torch
 
+from minipaged.loading.lora.merge import BASE_LAYER, EMBEDDING, HEAD, AdapterTensors
 from minipaged.loading.pretrained import Pretrained
-from minipaged.models.bridge.support import count_parameters
+from minipaged.models.bridge.layers import Role, role_of
+from minipaged.models.bridge.support import count_parameters, empty_model
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.quantization import BYTES_PER_WEIGHT
 
@@ -12,18 +14,38 @@ def loaded_bytes(
     pretrained: Pretrained, parameters: float, dtype: torch.dtype, widens: bool, quantized: bool
 ) -> float:
     """Unless the back end `widens` them, or an adapter is merged, 16 bits stay 16 bits."""
-    if quantized:
-        each = BYTES_PER_WEIGHT
-    elif widens or pretrained.adapter:
-        each = dtype.itemsize
-    else:
-        each = min(dtype.itemsize, pretrained.stored_dtype.itemsize)
-    if pretrained.definition or (widens and not quantized):
-        return parameters * each
-    # Transformers' code keeps all but its linear layers in the activations' dtype.
-    others = count_parameters(pretrained.config, outside_linears=True)
-    activations = dtype if widens else torch.float32
-    return (parameters - others) * each + others * activations.itemsize
+    as_stored = dtype.itemsize if widens else min(dtype.itemsize, pretrained.stored_dtype.itemsize)
+    each, merged = (BYTES_PER_WEIGHT,) * 2 if quantized else (as_stored, dtype.itemsize)
+    if pretrained.definition:  # it stacks matrices, so a merged one widens its neighbours
+        return parameters * (merged if pretrained.adapter else each)
+    added, changed = _adapted_parameters(pretrained)
+    size = (parameters + added) * each + changed * (merged - each)
+    if widens and not quantized:
+        return size
+    # On Transformers' code, not everything is a matrix of the back end's.
+    activations = dtype.itemsize if widens else torch.float32.itemsize
+    unpacked = dtype.itemsize if widens else pretrained.stored_dtype.itemsize
+    sizes = {Role.PLAIN: activations, Role.ROUTER: unpacked, Role.OTHER_EXPERTS: unpacked}
+    model = empty_model(pretrained.config)
+    for name, parameter in model.named_parameters():
+        size += parameter.numel() * (sizes.get(role_of(model, name), each) - each)
+    return size
+
+
+def _adapted_parameters(pretrained: Pretrained) -> tuple[int, int]:
+    """How many an adapter adds, by untying the head, and how many it changes."""
+    if not pretrained.adapter:
+        return 0, 0
+    tensors, config = AdapterTensors.open(pretrained.adapter), pretrained.config
+    changed = sum(read().numel() for read in tensors.replacements.values())
+    for parts in tensors.parts.values():
+        shapes = {name[-1]: read().shape for name, read in parts.items()}
+        if "A" in shapes and "B" in shapes:  # if not, merging refuses it
+            changed += shapes["B"][0] * shapes["A"][-1]
+    names = (name.replace(BASE_LAYER, ".") for name in tensors.names)
+    unties = any(EMBEDDING.fullmatch(name) or name.endswith(HEAD) for name in names)
+    is_untied = unties and config.tie_word_embeddings
+    return config.vocab_size * config.hidden_size if is_untied else 0, changed
 
 
 def require_memory(

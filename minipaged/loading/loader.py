@@ -7,11 +7,13 @@ import torch
 from minipaged.checks import summarise
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.config_check import refusal
-from minipaged.loading.conversion import to_transformers
+from minipaged.loading.conversion import to_deferred
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.loading.unread import check_unread
 from minipaged.models.base import Model
+from minipaged.models.bridge.model import Original, TransformersModel
+from minipaged.models.bridge.probe import probe
 from minipaged.models.weights import Weights
 from minipaged_kernels import Backend
 
@@ -33,15 +35,13 @@ def load_model(
 
 
 def _load_through_bridge(pretrained: Pretrained, backend: Backend) -> Model:
-    from minipaged.models.bridge.model import TransformersModel  # late: see `choose_device`
-    from minipaged.models.bridge.probe import probe
-
-    original = pretrained.origin
-    if isinstance(original, Source) or pretrained.is_multimodal:
+    if isinstance(pretrained.origin, Source) or pretrained.is_multimodal:
         checkpoint = pretrained.checkpoint()
         names = list(checkpoint)
-        original, unread = to_transformers(checkpoint, pretrained.config)
+        original, unread = to_deferred(checkpoint, pretrained.config)
         check_unread(unread, names, pretrained.config)
+    else:
+        original = Original.of(pretrained.origin)
     try:
         model = TransformersModel(original, backend)
         probe(model)

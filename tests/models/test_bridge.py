@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from minipaged.models.bridge.model import KernelLinear
+from minipaged.loading.pretrained import Pretrained
+from minipaged.models.bridge.layers import KernelLinear
 from minipaged.models.families import FAMILIES
 from minipaged.parity import load_reference
 from support.harness import (
@@ -31,12 +32,15 @@ def lively(family, **overrides):
     return tiny_model(family, **{"tie_word_embeddings": "gemma" not in family} | overrides)
 
 
-@pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.parametrize("family", [*OTHERS, "gemma4_text", "gemma4_unified_text"])
 def test_hugging_faces_tokens_with_chunks_hits_and_preemption(family, backend, tmp_path):
     model = lively(family, tie_word_embeddings=family == "opt")
     model.save_pretrained(tmp_path)
     options = {"block_size": 4, "max_num_batched_tokens": 7, "attention_backend": backend}
     pool = crowded_pool(PROMPTS, len(COMMON), 16, block_size=4)
+    options["model_impl"] = "transformers"
+    if family == "phi3":  # all its layers free the blocks that have left their window
+        pool -= 2
     given = tmp_path if backend == "cpu" else model
     llm = harsh_llm(given, num_blocks=pool, skip_tokenizer_init=True, **options)
     assert_matches_hf(llm, model, PROMPTS, 16)
@@ -107,25 +111,23 @@ def test_the_users_model_works_as_before_and_is_no_longer_needed(backend):
         ("gemma2", "attn_logit_softcapping"),
         ("paligemma", "multimodal"),
         ("deepseek_v3", "kv_lora_rank"),
+        ("gpt_oss", "s_aux"),
+        ("stablelm", "drop the keyword"),
+        ("diffllama", "more than once in a layer"),
+        ("xglm", "not all its layers use"),
     ],
 )
 def test_refused_by_name_from_the_config_alone(tmp_path, family, problem):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"'{family}' is not supported: .*({problem})"):
-        harsh_llm(tmp_path)
+        Pretrained.open(tmp_path, None, False)  # which is all that `plan` does
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "problem"),
-    [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "s_aux"),
-        ("stablelm", {"partial_rotary_factor": 0.5}, "drop the keyword"),
-        ("olmo2", {"sliding_window": 100}, "sliding window is not where"),
-    ],
-)
-def test_refused_by_the_probe(family, options, problem):
-    with pytest.raises(ValueError, match=f"'{family}' is not supported: .*{problem}"):
-        harsh_llm(tiny_model(family, **options))
+def test_refused_by_the_probe():
+    with pytest.raises(
+        ValueError, match=r"'olmo2' is not supported: .*sliding window is not where"
+    ):
+        harsh_llm(tiny_model("olmo2", sliding_window=100))
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,9 @@ OTHERS = {
     | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4, "position_embedding_type": "rope"}
     | {"num_local_experts": 0, "shared_intermediate_size": 100},
     "mixtral": _LLAMA | {"num_local_experts": 4, "sliding_window": 10},
+    "qwen3_moe": _LLAMA | _EXPERTS | {"num_experts_per_tok": 3, "norm_topk_prob": True},
+    "olmoe": _LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "pad_token_id": None},
+    "olmo3": _LLAMA | {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
 }
 
 

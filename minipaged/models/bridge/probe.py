@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minipaged.models.bridge.attention import Unsupported
 from minipaged.models.bridge.model import TransformersModel
-from minipaged.models.bridge.support import Unsupported, windows
+from minipaged.models.bridge.support import windows
 from minipaged_kernels import Batch
 
 BLOCK_SIZE = 16

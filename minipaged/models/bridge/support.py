@@ -2,20 +2,18 @@
 
 import copy
 import re
+from itertools import repeat
 from typing import Any
 
 import torch
 
 from minipaged import checks
 from minipaged.models.base import ModelShape, declared_option
+from minipaged.models.bridge.attention import Step, Unsupported, use_paged_attention
 from minipaged.models.families import MULTIMODAL
 
 RECURRENT_OPTION = re.compile(r"mamba|ssm_|state_size|conv_kernel|conv1d|conv_L_cache|lru_width")
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
-
-
-class Unsupported(ValueError):
-    """Its message completes "this model is not supported: ..."."""
 
 
 def check_config(config: Any) -> None:
@@ -45,7 +43,24 @@ def check_config(config: Any) -> None:
     for option in ("num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
         if not isinstance(getattr(config, option, None), int):
             raise Unsupported(f"its config gives no {option}")
-    read_shape(config)
+    _rehearse(config)
+
+
+@torch.no_grad()
+def _rehearse(config: Any) -> None:
+    """A step with shapes but no numbers shows what the model would ask of our attention."""
+    shape, model = read_shape(config), empty_model(config)
+    use_paged_attention(model.config)
+    model.config._experts_implementation = "batched_mm"  # it never looks at which are chosen
+    attends = repeat(lambda qkv, scale, window: qkv[:, : shape.heads])
+    step = Step(shape.heads, 1, zip(attends, windows(config), shape.kv_shapes, strict=False))
+    token = torch.zeros(1, 1, dtype=torch.int64, device="meta")
+    try:
+        step.run(model.get_decoder(), token, token)
+    except Unsupported:
+        raise
+    except Exception:  # its code needs the numbers, so it is left to the probe
+        pass
 
 
 def read_shape(config: Any) -> ModelShape:
@@ -71,17 +86,11 @@ def empty_model(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
-def count_parameters(config: Any, layers_only: bool = False, outside_linears: bool = False) -> int:
+def count_parameters(config: Any, layers_only: bool = False) -> int:
     """Tied weights count once."""
-    model = empty_model(config)
-    linears = {name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    names = list(sizes)
-    if layers_only:  # a layer's name has its number
-        names = [name for name in names if re.search(r"\.\d+\.", name)]
-    if outside_linears:
-        names = [name for name in names if name.rpartition(".")[0] not in linears]
-    return sum(sizes[name] for name in names)
+    sizes = {name: parameter.numel() for name, parameter in empty_model(config).named_parameters()}
+    in_layer = re.compile(r"\.\d+\.").search  # a layer's name has its number
+    return sum(size for name, size in sizes.items() if not layers_only or in_layer(name))
 
 
 def _is_encoder(config: Any) -> bool:
