@@ -12,6 +12,7 @@ from minipaged_kernels.interface import (
     Linear,
     Routing,
     StateCache,
+    zeros_like,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "Linear",
     "Routing",
     "StateCache",
+    "zeros_like",
 ]

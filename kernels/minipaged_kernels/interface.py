@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -13,6 +14,10 @@ from torch import Tensor
 # `Backend.array` makes one, and `torch.as_tensor` views one, without a copy.
 Array = Any
 Forward = Callable[[], Array]  # a pass through the model, on arrays that are already chosen
+
+
+def zeros_like(x: Array) -> Array:
+    return torch.zeros_like(x) if torch.is_tensor(x) else np.zeros_like(x)
 
 
 class Batch(NamedTuple):

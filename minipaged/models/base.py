@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from minipaged import checks
@@ -76,10 +75,6 @@ class Model(Protocol):
 
     def forward(self, batch: Batch, caches: list[Any]) -> Array:
         """Store the batch's K/V in each layer's cache. Returns hidden states [tokens, hidden]."""
-
-
-def zeros_like(x: Array) -> Array:
-    return torch.zeros_like(x) if torch.is_tensor(x) else np.zeros_like(x)
 
 
 def options_per_layer(config: Any) -> set[str]:

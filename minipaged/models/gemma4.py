@@ -8,18 +8,12 @@ import torch
 
 from minipaged import checks
 from minipaged.models.attention import Attention
-from minipaged.models.base import (
-    ModelShape,
-    declared_option,
-    read_activation,
-    read_layer_types,
-    zeros_like,
-)
+from minipaged.models.base import ModelShape, declared_option, read_activation, read_layer_types
 from minipaged.models.layer_memory import KV, LayerMemory, SharedKV
 from minipaged.models.mlp import MLP, MixtureOfExperts, MLPShape, check_top_k
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.weights import Weights, stack
-from minipaged_kernels import Array, Batch, KVCache
+from minipaged_kernels import Array, Batch, KVCache, zeros_like
 
 OPTIONS_PER_LAYER = frozenset({"head_dim", "num_key_value_heads"})
 

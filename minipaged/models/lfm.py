@@ -5,12 +5,12 @@ from typing import Any
 
 from minipaged import checks
 from minipaged.models.attention import Attention
-from minipaged.models.base import ModelShape, read_layer_types, zeros_like
+from minipaged.models.base import ModelShape, read_layer_types
 from minipaged.models.layer_memory import KV, LayerMemory, State
 from minipaged.models.mlp import MLP, MixtureOfExperts, MLPShape, Names, check_top_k
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.weights import Weights
-from minipaged_kernels import Activation, Array, Batch, StateCache
+from minipaged_kernels import Activation, Array, Batch, StateCache, zeros_like
 
 MLP_NAMES = Names(gate="w1", up="w3", down="w2")
 

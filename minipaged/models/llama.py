@@ -3,11 +3,11 @@
 from typing import Any
 
 from minipaged import checks
-from minipaged.models.base import ModelShape, read_activation, zeros_like
+from minipaged.models.base import ModelShape, read_activation
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.splits import ColumnParallel, PerHead, Plan, Replicated, RowParallel
 from minipaged.models.weights import Weights
-from minipaged_kernels import Array, Batch, KVCache
+from minipaged_kernels import Array, Batch, KVCache, zeros_like
 
 
 class Llama:

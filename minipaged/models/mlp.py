@@ -77,7 +77,8 @@ def expert_matrices(
     for index in range(count):
         expert = weights.under(f"{index}.")
         gate, up = (expert.take(f"{name}.weight", inner, hidden) for name in names[:2])
-        yield stack([gate, up]), expert.take(f"{names.down}.weight", hidden, inner)
+        down = expert.take(f"{names.down}.weight", hidden, inner)
+        yield stack([gate, up]), down
 
 
 def check_top_k(config: Any, option: str) -> None:

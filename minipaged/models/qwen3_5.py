@@ -8,12 +8,12 @@ from torch import Tensor
 
 from minipaged import checks
 from minipaged.models.attention import Attention
-from minipaged.models.base import ModelShape, read_activation, read_layer_types, zeros_like
+from minipaged.models.base import ModelShape, read_activation, read_layer_types
 from minipaged.models.layer_memory import KV, LayerMemory, State
 from minipaged.models.mlp import MLP, MixtureOfExperts, MLPShape, check_top_k
 from minipaged.models.rope import rope_frequencies
 from minipaged.models.weights import Weights, stack
-from minipaged_kernels import Activation, Array, Batch, StateCache
+from minipaged_kernels import Activation, Array, Batch, StateCache, zeros_like
 
 L2_EPS = 1e-6  # of the queries' and keys' lengths in Gated DeltaNet
 

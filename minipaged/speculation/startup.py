@@ -49,7 +49,8 @@ class DraftModel:
         dtype = choose_dtype(config, self.device, description)
         kv_dtype = choose_kv_dtype(config, self.device, dtype)
         parameters, quantized = count_parameters(description), bool(config.quantization)
-        weights = loaded_bytes(self.pretrained, parameters, dtype, widens=True, quantized=quantized)
+        widens = not uses_cpu_kernels(config, self.device)
+        weights = loaded_bytes(self.pretrained, parameters, dtype, widens, quantized)
         sizes = config.block_size, self.max_length(max_model_len), token_budget
         placement = place_layers(self.pretrained.shape, kv_dtype, *sizes)
         return DraftBytes(int(weights), placement.bytes_per_token)

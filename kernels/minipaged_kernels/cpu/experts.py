@@ -23,20 +23,25 @@ Pack = Callable[[Tensor, Arena], PackedLinear]
 class Stack(Arena):
     """One matrix of every expert, packed as any linear layer is, but side by side in one array."""
 
+    first: PackedLinear  # all are alike, so it prepares the rows for every one
+
     def __init__(self, count: int, arena: Arena) -> None:
-        self.count, self.arena = count, arena
-        self.layers: list[PackedLinear] = []
+        self.count, self.arena, self.filled = count, arena, 0
+
+    def append(self, matrix: Tensor, pack: Pack) -> None:
+        layer = pack(matrix, self)
+        self.first, self.filled = self.first if self.filled else layer, self.filled + 1
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        if not self.layers:
+        if not self.filled:
             self.panels = self.arena.empty((self.count, *shape), dtype)
         if self.panels.shape[1:] != shape or self.panels.dtype != dtype:
             raise ValueError("The experts of one layer differ in their shape or their dtype.")
-        return self.panels[len(self.layers)]
+        return self.panels[self.filled]
 
     def multiply(self, prepared: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Rows `starts[e]` to `starts[e + 1]` go through expert e."""
-        first = self.layers[0]
+        first = self.first
         out = np.empty((len(prepared), len(first.bias)), np.float32)
         grouped_matmul(self.panels, first.bias, prepared, starts, out, thread_count())
         return without_padding(out, first.outputs)
@@ -53,18 +58,18 @@ class PackedExperts:
     ) -> None:
         self.gate_up, self.down, self.activate = Stack(count, arena), Stack(count, arena), activate
         for gate_up, down in matrices:
-            self.gate_up.layers.append(pack(gate_up, self.gate_up))
-            self.down.layers.append(pack(down, self.down))
+            self.gate_up.append(gate_up, pack)
+            self.down.append(down, pack)
 
     def __call__(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
         starts, places = np.empty(self.down.count + 1, np.int64), np.empty(chosen.shape, np.int64)
         sort_by_expert(chosen, starts, places)
-        prepared = self.gate_up.layers[0].prepare(x)
+        prepared = self.gate_up.first.prepare(x)
         # A cache line more, for the reason that `stagger` gives.
         rows = np.empty((chosen.size, prepared.shape[1] + CACHE_LINE // 4), np.float32)
         scatter_rows(prepared, places, rows)
         inner = self.activate(self.gate_up.multiply(rows, starts))
-        outputs = self.down.multiply(stagger(self.down.layers[0].prepare(inner)), starts)
+        outputs = self.down.multiply(stagger(self.down.first.prepare(inner)), starts)
         out = np.empty(x.shape, np.float32)
         combine(places, weights, outputs, out)
         return out
