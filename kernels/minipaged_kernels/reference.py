@@ -132,16 +132,15 @@ class ReferenceBackend:
         outputs = []
         for s, length in enumerate(batch.context_lens.tolist()):
             # Gather the scattered blocks into dense K and V: the copy that real kernels avoid.
-            # Those before the first query's window may have been given back.
-            oldest = length - (starts[s + 1] - starts[s]) + 1 - (window or length)
-            stored = torch.arange(max(0, oldest), length, device=self.device)
+            stored = torch.arange(length, device=self.device)
             where = batch.block_tables[s, stored // block_size], stored % block_size
             k = cache.keys[where].to(self._wide)  # [keys, kv_heads, head_size]
             v = cache.values[where].to(self._wide)
             for first in range(starts[s], starts[s + 1], QUERIES_AT_ONCE):
                 rows = slice(first, min(first + QUERIES_AT_ONCE, starts[s + 1]))
                 q = queries[rows].unflatten(1, (kv_heads, -1)).to(self._wide)  # g share a KV head
-                distance = batch.positions[rows, None] - stored  # [queries, keys]
+                own = stored[length - starts[s + 1] + first :][: len(q)]  # the last keys are theirs
+                distance = own[:, None] - stored  # [queries, keys]
                 masked = (distance < 0) | (distance >= (window or length))
                 scores = torch.einsum("qhgd,khd->hgqk", q, k) * scale
                 weights = scores.masked_fill(masked, -torch.inf).softmax(-1)

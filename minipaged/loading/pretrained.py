@@ -94,7 +94,7 @@ class Pretrained:
 
     def _with_adapter(self, adapter: Adapter) -> "Pretrained":
         config = copy.deepcopy(self.config)
-        config.vocab_size = AdapterTensors.open(adapter).vocab_size() or config.vocab_size
+        AdapterTensors.open(adapter).resize(config)
         generation = read_generation_config(adapter.source) or self.generation_config
         if generation.eos_token_id is None:
             generation.eos_token_id = self.generation_config.eos_token_id

@@ -193,17 +193,21 @@ class HybridBlockManager(BlockManager):
                 self._forget(replaced.snapshot[0])
 
     def _release_outgrown(self, sequence: Sequence, progress: Progress) -> None:
-        size = self.block_size
         for window, table in zip(self.layout.windows, tables_of(sequence), strict=True):
+            if window is None:
+                continue
             first = self.layout.first_needed(window, progress.committed)
             for logical in range(first, self.layout.first_needed(window, sequence.num_computed)):
                 block, table[logical] = table[logical], NO_BLOCK
-                # Two windows, so that a prompt which parts a little earlier gets a hit too.
-                distances = (mark - logical * size for mark in progress.marks)
-                is_near = any(-PROMPT_TAIL < d < 2 * (window or 0) + size for d in distances)
-                if not is_near and self.pool.reference_count(block) == 1:
+                is_last_holder = self.pool.reference_count(block) == 1
+                if is_last_holder and not self._is_near_a_mark(logical, window, progress.marks):
                     self.cache.forget(block)
                 self._release([block])
+
+    def _is_near_a_mark(self, logical: int, window: int, marks: set[int]) -> bool:
+        """Within two windows before it, so that a prompt which parts a little earlier hits too."""
+        start, end = logical * self.block_size, (logical + 1) * self.block_size
+        return any(mark - 2 * window < end and start < mark + PROMPT_TAIL for mark in marks)
 
     def trim(self, sequence: Sequence) -> None:
         """Give back what only rejected draft tokens needed."""
@@ -233,8 +237,7 @@ class HybridBlockManager(BlockManager):
                 for block in self.cache.blocks_to_start(
                     progress.prefixes[: mark // self.block_size]
                 ):
-                    self.pool.share(block)
-                    self._release([block])
+                    self._release_again(block)
         self._release_states(sequence, keep=())
         for blocks in reversed(list(zip_longest(*tables_of(sequence), fillvalue=NO_BLOCK))):
             self._release(blocks)
@@ -256,9 +259,12 @@ class HybridBlockManager(BlockManager):
 
     def _forget(self, block: int) -> None:
         for gone in self.cache.forget(block):
-            if not self.pool.reference_count(gone):  # from idle to empty
-                self.pool.share(gone)
-                self._release([gone])
+            self._release_again(gone)
+
+    def _release_again(self, block: int) -> None:
+        """An idle block becomes the last to be evicted or, if it has left the cache, empty."""
+        self.pool.share(block)
+        self._release([block])
 
     def _release(self, blocks: Iterable[int]) -> None:
         for block in blocks:

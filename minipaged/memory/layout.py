@@ -28,15 +28,18 @@ class Layout:
         boundary = num_computed - num_computed % self.block_size
         return 0 if window is None else max(0, boundary - window + 1) // self.block_size
 
+    def longest_table(self, window: int | None, length: int) -> int:
+        """The most blocks in one table, on a sequence's way to so many tokens."""
+        size = self.block_size
+        if window is None:
+            return blocks_for(length, size)
+        ahead = blocks_for(size - 1 + self.token_budget, size)  # of the last whole block
+        return min(blocks_for(length, size), blocks_for(window - 1, size) + ahead)
+
     def blocks_needed(self, length: int) -> int:
-        """The most that a sequence holds at once, on its way to so many tokens."""
-        size, total = self.block_size, 2 * self.state_blocks  # one to read, and one to write
-        for window in self.windows:
-            behind = length if window is None else blocks_for(window - 1, size)
-            total += min(
-                blocks_for(length, size), behind + blocks_for(self.token_budget - 1, size) + 1
-            )
-        return total
+        """The most that a sequence holds at once. It reads one state, and writes another."""
+        tables = sum(self.longest_table(window, length) for window in self.windows)
+        return tables + 2 * self.state_blocks
 
     def longest_sequence(self, num_blocks: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence can reach in so many blocks."""

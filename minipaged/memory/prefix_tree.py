@@ -37,16 +37,16 @@ class PrefixTree:
 
     def deepest_start(self, prefixes: list[Prefix]) -> int:
         """The most blocks after which every group has its window, and the state is known."""
-        windows, deepest = self.layout.windows, 0
-        last_missing = [-1] * len(windows)
-        for logical, prefix in enumerate(prefixes):
-            is_whole = bool(prefix.snapshot) or not self.layout.state_blocks
-            for group, window in enumerate(windows):
+        deepest = earliest = 0
+        for depth, prefix in enumerate(prefixes, start=1):
+            for group, window in enumerate(self.layout.windows):
                 if group not in prefix.blocks:
-                    last_missing[group] = logical
-                first = self.layout.first_needed(window, (logical + 1) * self.block_size)
-                is_whole &= last_missing[group] < first
-            deepest = logical + 1 if is_whole else deepest
+                    if window is None:
+                        return deepest
+                    # A start is possible again once the window has moved past this block.
+                    earliest = max(earliest, depth + blocks_for(window - 1, self.block_size))
+            if depth >= earliest and (prefix.snapshot or not self.layout.state_blocks):
+                deepest = depth
         return deepest
 
     def tables(self, prefixes: list[Prefix], start: int) -> list[list[int]]:

@@ -55,7 +55,7 @@ class MixtureOfExperts:
         self.backend, count = weights.backend, len(router)
         # Rounding a router changes which experts run, and saves next to nothing.
         self.router = self.backend.linear(router, in_floats=True)
-        bias, scales = (weights.floats(torch.zeros(count) + each) for each in (bias, scales))
+        bias, scales = (weights.floats(torch.as_tensor(x).expand(count)) for x in (bias, scales))
         self.routing = Routing(top_k, uses_sigmoid, bias, normalises, scales)
         matrices = expert_matrices(weights.under("experts."), count, shape)
         self.experts = self.backend.experts(matrices, count, shape.activation)

@@ -183,7 +183,7 @@ def gated_attention(config: Any, shape: ModelShape, weights: Weights) -> Attenti
 
 def norm_weight(weights: Weights, name: str, size: int) -> Tensor:
     """The checkpoint holds its difference from 1."""
-    return 1 + weights.take(f"{name}.weight", size).float()
+    return 1 + weights.take(f"{name}.weight", size).float().cpu()
 
 
 def widths(config: Any) -> tuple[int, int]:

@@ -118,10 +118,11 @@ def spare_rows(count: int, table_width: int) -> Batch:
 
 def as_decodes(batch: Batch) -> Batch:
     """Each row becomes a sequence that ends with it. All K/V is stored before any is read."""
+    rows, counts = np.arange(len(batch.positions) + 1, dtype=np.int64), np.diff(batch.query_starts)
     return batch._replace(
-        query_starts=np.arange(len(batch.positions) + 1, dtype=np.int64),
-        context_lens=batch.positions + 1,
-        block_tables=batch.block_tables.repeat(np.diff(batch.query_starts), axis=0),
+        query_starts=rows,
+        context_lens=(batch.context_lens - batch.query_starts[1:]).repeat(counts) + rows[1:],
+        block_tables=batch.block_tables.repeat(counts, axis=0),
     )
 
 

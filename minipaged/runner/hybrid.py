@@ -1,17 +1,18 @@
 """The runner for a model whose layers keep different things, in one pool of equal blocks."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from minipaged.memory.layout import NO_BLOCK, tables_of
+from minipaged.memory.layout import tables_of
 from minipaged.models.base import Model
 from minipaged.models.layer_memory import KV
 from minipaged.runner.graphs import GraphRunner
 from minipaged.runner.mover import Mover
 from minipaged.runner.placement import Place, Placement
-from minipaged.runner.runner import flatten
+from minipaged.runner.runner import flatten, padded
 from minipaged.sequence import Chunk, blocks_for
 from minipaged_kernels import Array, Batch, KVCache, StateCache
 
@@ -30,14 +31,19 @@ class HybridBatch(NamedTuple):
 class HybridRunner(GraphRunner):
     """A layer's cache is a view of the whole pool, cut into blocks of that layer's own size.
 
-    It starts at the layer's place in block 0. If a block of the pool is `stride` times as large,
-    the layer finds its part of block b at `b * stride`. So the kernels need know nothing of this.
+    It starts at the layer's place in block 0. If a block of the pool is `stride` times the size of
+    its keys, it finds its part of block b at `b * stride`. So the kernels need not know.
     """
 
     def __init__(self, model: Model, num_blocks: int, placement: Placement) -> None:
         self.placement = placement
-        self.strides: dict[int, int] = {}  # by group
         super().__init__(model, num_blocks, placement.layout.block_size)
+        per_dimension = self.block_size * self.backend.kv_dtype.itemsize
+        self.strides = {
+            group: placement.block_bytes // (kv.kv_heads * kv.head_size * per_dimension)
+            for group, _, kv in placement.places
+            if isinstance(kv, KV)
+        }
         self.layout, self.bytes_per_block = placement.layout, placement.block_bytes
 
     def allocate(self) -> None:
@@ -48,29 +54,39 @@ class HybridRunner(GraphRunner):
     def _view(self, pool: Array, place: Place) -> Any:
         if not isinstance(kv := place.memory, KV):
             return StateCache(pool, place.offset)
-        raw, views = torch.as_tensor(pool).flatten().view(torch.uint8)[place.offset :], []
+        raw = torch.as_tensor(pool).flatten().view(torch.uint8)[place.offset :]
+        views = []
         for array in self.backend.allocate_cache(1, self.block_size, kv.kv_heads, kv.head_size):
             one = torch.as_tensor(array)  # a block of keys, or of values, as the back end has it
             whole = raw[: len(raw) - len(raw) % one.nbytes].view(one.dtype)
             views.append(self.backend.array(whole.view(-1, *one.shape[1:])))
-            raw, self.strides[place.group] = (
-                raw[one.nbytes :],
-                self.placement.block_bytes // one.nbytes,
-            )
+            raw = raw[one.nbytes :]  # the values follow the keys
         return KVCache(*views)
 
     def batches(self, chunks: list[Chunk]) -> list[Batch]:
         """One for each group, and then one for the states."""
-        batches, size = [], self.block_size
-        for group, tables in enumerate(zip(*(tables_of(c.sequence) for c in chunks), strict=True)):
-            batch, stride = flatten(chunks, size, tables), self.strides[group]
-            blocks, offsets = np.divmod(batch.slots, size)
-            block_tables = np.where(batch.block_tables == NO_BLOCK, 0, batch.block_tables) * stride
-            slots = blocks * stride * size + offsets
-            batches.append(batch._replace(slots=slots, block_tables=block_tables))
-        if self.layout.state_blocks:
-            batches.append(state_batch(batches[0], chunks))
-        return batches
+        plain = flatten(chunks, self.block_size)
+        batches = [self._of_group(group, plain, chunks) for group in range(len(self.strides))]
+        return [*batches, state_batch(plain, chunks)] if self.layout.state_blocks else batches
+
+    def _of_group(self, group: int, plain: Batch, chunks: list[Chunk]) -> Batch:
+        """To attention, a sequence begins at the first block that its window reaches."""
+        window, size, tables, skipped = self.layout.windows[group], self.block_size, [], []
+        for chunk in chunks:
+            skipped.append(self.layout.first_needed(window, chunk.start))
+            table = tables_of(chunk.sequence)[group]
+            tables.append(table[skipped[-1] : blocks_for(chunk.end, size)])
+        block_tables, skipped_tokens = (
+            padded(tables) * self.strides[group],
+            np.array(skipped) * size,
+        )
+        owners = np.repeat(np.arange(len(chunks)), np.diff(plain.query_starts))
+        logical_blocks, offsets = np.divmod(plain.positions - skipped_tokens[owners], size)
+        return plain._replace(
+            slots=block_tables[owners, logical_blocks] * size + offsets,
+            context_lens=plain.context_lens - skipped_tokens,
+            block_tables=block_tables,
+        )
 
     def forward(self, batches: list[Batch]) -> Array:
         of_layers = [batches[place.group] for place in self.placement.places]
@@ -78,8 +94,8 @@ class HybridRunner(GraphRunner):
         return self.model.forward(batch, self.caches)
 
     def table_widths(self, max_length: int) -> list[int]:
-        """A window's table is as long as any: a block that is given back leaves a gap."""
-        widths = [blocks_for(max_length, self.block_size)] * len(self.layout.windows)
+        layout = replace(self.layout, token_budget=self.longest_chunk)
+        widths = [layout.longest_table(window, max_length) for window in layout.windows]
         states = (1 + self.longest_chunk) * self.layout.state_blocks
         return [*widths, states] if states else widths
 
@@ -99,9 +115,7 @@ def state_batch(batch: Batch, chunks: list[Chunk]) -> Batch:
                 slots[first_row + position - 1 - chunk.start] = len(table)
                 table += state
         tables.append(table)
-    width = max(map(len, tables))
-    padded = [table + [0] * (width - len(table)) for table in tables]
-    return batch._replace(slots=slots, block_tables=np.array(padded, np.int64))
+    return batch._replace(slots=slots, block_tables=padded(tables))
 
 
 def make_runner(model: Model, num_blocks: int, placement: Placement) -> GraphRunner:

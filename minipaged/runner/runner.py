@@ -1,7 +1,6 @@
 """A schedule becomes one flat batch, and goes through the model."""
 
 from array import array
-from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -59,9 +58,7 @@ class Runner:
         self.mover = Mover(self.backend, [])
 
 
-def flatten(
-    chunks: list[Chunk], block_size: int, block_tables: Collection[list[int]] = ()
-) -> Batch:
+def flatten(chunks: list[Chunk], block_size: int) -> Batch:
     """With 4-token blocks, a decode at position 5 and a new 3-token prompt give:
 
     block_tables  [[7, 2], [4, _]]
@@ -70,18 +67,13 @@ def flatten(
     query_starts  [0, 1, 4]
     context_lens  [6, 3]
     """
-    block_tables = block_tables or [chunk.sequence.block_table for chunk in chunks]
-    padding = [0] * max(map(len, block_tables))
-    flat_tables = array("Q")  # it takes in a list three times as fast as NumPy does
     token_ids: list[int] = []
     query_starts = [0]
-    for chunk, table in zip(chunks, block_tables, strict=True):
-        flat_tables.fromlist(table)
-        flat_tables.fromlist(padding[len(table) :])
+    for chunk in chunks:
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
         token_ids += chunk.draft_ids
         query_starts.append(len(token_ids))
-    tables = np.frombuffer(flat_tables, np.int64).reshape(len(chunks), -1)
+    tables = padded([chunk.sequence.block_table for chunk in chunks])
     starts = np.array(query_starts, np.int64)
     context_lens = np.array([chunk.end for chunk in chunks], np.int64)
 
@@ -90,3 +82,13 @@ def flatten(
     logical_blocks, offsets = np.divmod(positions, block_size)
     slots = tables[owners, logical_blocks] * block_size + offsets
     return Batch(np.array(token_ids, np.int64), positions, slots, starts, context_lens, tables)
+
+
+def padded(tables: list[list[int]]) -> np.ndarray:
+    """[tables, the longest's length]."""
+    padding = [0] * max(map(len, tables))
+    flat = array("Q")  # it takes in a list three times as fast as NumPy does
+    for table in tables:
+        flat.fromlist(table)
+        flat.fromlist(padding[len(table) :])
+    return np.frombuffer(flat, np.int64).reshape(len(tables), -1)

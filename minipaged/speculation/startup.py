@@ -135,6 +135,11 @@ def start_speculator(
             own = start_runner(
                 config, draft.pretrained, draft.device, token_budget, max_length, is_draft=True
             )
+        if (least := own.layout.blocks_needed(2)) > own.num_blocks:
+            raise ValueError(
+                f"{REFUSAL}: its states need {least} blocks, and its pool has {own.num_blocks}, "
+                "as the model's does. Raise num_blocks or kv_cache_memory_bytes."
+            )
         own_time = measure_pass_time(own, token_budget, expert_share(draft.pretrained.config))
         caching, vocab_size = blocks.enable_prefix_caching, runner.model.shape.vocab_size
         proposers.append(

@@ -206,6 +206,16 @@ def test_a_broken_part_is_told_what_it_did(part, problem):
         learn.run_engine(learn.engine_with(model, block_size=2, **part), model, jobs)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_parts_are_called_under_swap_and_with_a_window(family):
+    model, jobs, expected = make_case(family)
+    parts = {"allocator": lesson(3).BlockPool, "grow": lesson(3).grow, "flatten": lesson(4).flatten}
+    sizes = {"block_size": 2, "num_blocks": crowded(jobs), "swap_space": 0.01}
+    llm = learn.engine_with(model, **parts, **sizes, preemption_mode="swap")
+    assert learn.run_engine(llm, model, jobs).outputs == expected
+    assert set(llm.calls) == set(parts) and llm.engine.stats().swaps
+
+
 def test_a_plugged_grow_leaves_forks_to_the_engine():
     model, jobs, _ = make_case("llama")
     prompt, params = as_prompt(jobs[0].prompt), SamplingParams(n=3, seed=0, max_tokens=6)

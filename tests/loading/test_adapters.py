@@ -56,6 +56,8 @@ def adapted(tmp_path):
     ("family", "options"),
     [
         ("llama", {}),
+        ("lfm3", ALL),
+        ("qwen3_5_text", ALL),
         ("llama", ALL | {"use_rslora": True}),
         ("llama", ALL | {"use_dora": True}),
         ("llama", ALL | {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 11}}),
@@ -303,3 +305,18 @@ def test_the_wrong_base_and_half_an_adapter_are_refused(adapted, tmp_path):
     tiny_model("llama").save_pretrained(folder)  # the base, or the merged model?
     with pytest.raises(ValueError, match=r"no adapter_model file.*delete adapter_config"):
         harsh_llm(folder)
+
+
+def test_tokens_added_to_gemma_4_need_rows_in_both_its_tables(tmp_path):
+    def adapt(*saved):
+        base = tiny_model("gemma4_text", enable_moe_block=False)
+        options = {
+            "target_modules": ["q_proj"],
+            "modules_to_save": ["embed_tokens", "lm_head", *saved],
+        }
+        return fine_tune(base, tmp_path, new_tokens=3, **options)
+
+    assert_loads_as(tmp_path / "adapter", adapt("embed_tokens_per_layer"))
+    adapt()
+    with pytest.raises(ValueError, match=r"vocab_size_per_layer_input must be .* at least 266"):
+        LLM(tmp_path / "adapter", skip_tokenizer_init=True)

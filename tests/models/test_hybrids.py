@@ -217,6 +217,12 @@ def test_a_pool_without_room_for_two_states_is_refused_at_start():
         harsh_llm(case("qwen3_5_text")[0], num_blocks=4)
 
 
+def test_a_draft_models_pool_without_room_for_its_states_is_refused_too():
+    config = {"model": case("qwen3_5_text")[0]}
+    with pytest.raises(ValueError, match=r"draft model: its states need .* its pool has 4"):
+        harsh_llm(tiny_model("llama"), num_blocks=4, speculative_config=config)
+
+
 def test_a_context_shorter_than_the_configs_is_stated_at_start(caplog):
     """As Phi-4-mini's is."""
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from minipaged.parity import load_reference, reference_greedy
-from minipaged.runner.graphs import GraphRunner
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels.gpu.graphs import cuda_graphs
 from support.harness import (
@@ -78,9 +77,7 @@ def eager_stand_in(calls):
 
 def with_graphs(llm, most_sequences, record, longest_chunk=1):
     """As a GPU would have them, but recorded by `record`."""
-    plain = llm.engine.runner
-    runner = llm.engine.runner = GraphRunner(plain.model, plain.num_blocks, plain.block_size)
-    runner.caches = plain.caches
+    runner = llm.engine.runner
     with mock.patch.multiple(torch.cuda, graph_pool_handle=mock.DEFAULT, Stream=mock.DEFAULT):
         graphs = cuda_graphs()._replace(record=record)
     runner.record_graphs(graphs, most_sequences, 32, longest_chunk)
@@ -100,8 +97,9 @@ def test_decodes_are_padded_to_a_recorded_size():
     assert calls == [4, 4, 2, 1]  # the prompts, and five decodes at once, ran eagerly
 
 
-def test_drafts_are_replayed_as_decodes_that_share_a_table():
-    model, calls, prompts = tiny_model("llama", num_hidden_layers=1), [], [random_ids(9)] * 2
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_drafts_are_replayed_as_decodes_that_share_a_table(family):
+    model, calls, prompts = tiny_model(family, num_hidden_layers=1), [], [random_ids(9)] * 2
     expected = reference_greedy(model, prompts[0], 9).token_ids
     options = {"attention_backend": "triton", "device": TRITON_DEVICE, "enforce_eager": True}
     llm = scripted_llm(model, expected, "random", 2, block_size=4, max_num_seqs=2, **options)

@@ -21,11 +21,15 @@ Pack = Callable[[Tensor, Arena], PackedLinear]
 
 
 class Stack(Arena):
-    """One matrix of every expert, packed as any linear layer is, but side by side in one array."""
+    """One matrix of every expert, packed as any linear layer is, but side by side in one array.
+
+    To each layer that is packed, it is the arena: it hands out that expert's place.
+    """
 
     first: PackedLinear  # all are alike, so it prepares the rows for every one
 
     def __init__(self, count: int, arena: Arena) -> None:
+        super().__init__()
         self.count, self.arena, self.filled = count, arena, 0
 
     def append(self, matrix: Tensor, pack: Pack) -> None:

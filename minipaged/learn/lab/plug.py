@@ -84,15 +84,15 @@ def engine_with(
         pretrained = replace(pretrained, definition=definition)
     llm = PluggedLLM(pretrained, device="cpu", attention_backend="reference", **text, **options)
     llm.calls, engine = Counter(), llm.engine
+    blocks = getattr(engine.scheduler.blocks, "blocks", engine.scheduler.blocks)  # under any swap
     if allocator:
-        blocks = engine.scheduler.blocks
         blocks.pool = _AllocatorPool(allocator, blocks.pool.num_blocks, llm.calls)
     if policy:
         engine.scheduler = _PolicyScheduler(policy, engine.scheduler, llm.calls)
     if kernel:
         _plug_kernel(kernel, engine.runner.backend, llm.calls)
     if grow:
-        _plug_grow(grow, engine.scheduler.blocks, llm.calls)
+        _plug_grow(grow, blocks, llm.calls)
     if flatten:
         _plug_flatten(flatten, engine.runner, llm.calls)
     return llm

@@ -59,6 +59,13 @@ class AdapterTensors:
                 return len(read())
         return None
 
+    def resize(self, config: Any) -> None:
+        """Gemma 4 has a second table with a row for each token."""
+        config.vocab_size = self.vocab_size() or config.vocab_size
+        for name, read in self.replacements.items():
+            if name.endswith("embed_tokens_per_layer.weight"):
+                config.vocab_size_per_layer_input = len(read())
+
 
 def merge_adapter(adapter: Adapter, checkpoint: Checkpoint, config: Any) -> None:
     tensors, readers = AdapterTensors.open(adapter), checkpoint.readers
@@ -113,6 +120,9 @@ def _find(name: str, checkpoint: Checkpoint) -> str:
         candidates = [HEAD, NEOX_HEAD]
     else:  # the body may have a name of its own
         candidates = [short, short.partition(".")[2]]
+    candidates.append(
+        short.replace(".self_attn.g_proj.", ".self_attn.gate_proj.")
+    )  # as LFM3 saves it
     for candidate in candidates:
         if candidate in checkpoint:
             return candidate
