@@ -351,3 +351,23 @@ def test_a_step_gives_a_token_only_to_those_that_are_ready():
         "ready",
         "not ready",
     ]
+
+
+@pytest.mark.parametrize(("computed", "outgrown"), [(8, 0), (9, 4), (13, 8)])
+def test_a_window_outgrows_only_whole_blocks(computed, outgrown):
+    figure = diagrams.sliding_window([7, 2, 5, 3], 4, 6, computed, new=1)
+    assert ("can go back to the pool" in texts(figure)) == bool(outgrown)
+    looks = [fills(figure, str(position))[0] for position in range(computed + 1)]
+    assert looks.count(style.FAINT) == outgrown and looks.count(looks[-2]) == 6 - 1
+
+
+def test_a_pass_frees_the_states_of_rejected_guesses():
+    figure = diagrams.saved_states({"a": (0, 4, 2), "b": (2, 1, 0), "c": (3, 1, 0)}, {1})
+    assert " ".join(texts(figure)) == "a 1 2 3 4 b 1 2 3 4 c 1 2 3 4"
+    assert fills(figure, "2") == [fills(figure, "1")[0], style.SLATE, "#ffffff"]
+
+
+def test_experts_are_counted_once_however_many_rows_choose_them():
+    figure = diagrams.expert_choices([[[1, 2], [2, 0], [2, 1]]], 4)
+    assert "3 rows: 3 of 4 experts are read" in texts(figure)
+    assert line_of(figure, "rows for each expert") == ["1", "2", "3", "0"]

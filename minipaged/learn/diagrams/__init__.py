@@ -5,6 +5,7 @@ from minipaged.learn.diagrams.batch import flat_batch
 from minipaged.learn.diagrams.choosing import automaton, drawing
 from minipaged.learn.diagrams.decoding import causal_mask, decode_loop
 from minipaged.learn.diagrams.eviction import eviction_order, radix_tree
+from minipaged.learn.diagrams.experts import expert_choices
 from minipaged.learn.diagrams.formats import number_formats
 from minipaged.learn.diagrams.heads import grouped_heads, rope
 from minipaged.learn.diagrams.layers import model
@@ -15,10 +16,12 @@ from minipaged.learn.diagrams.queues import scheduler
 from minipaged.learn.diagrams.rejection import frequencies, overlap
 from minipaged.learn.diagrams.softmax import attention, online_softmax
 from minipaged.learn.diagrams.speculation import rolling_back, verifying
+from minipaged.learn.diagrams.states import saved_states
 from minipaged.learn.diagrams.step import engine_step
 from minipaged.learn.diagrams.swapping import swapping
 from minipaged.learn.diagrams.vectors import lanes, tiles
 from minipaged.learn.diagrams.weights import panels, rounding
+from minipaged.learn.diagrams.windows import sliding_window
 
 __all__ = [
     "attention",
@@ -28,6 +31,7 @@ __all__ = [
     "drawing",
     "engine_step",
     "eviction_order",
+    "expert_choices",
     "flat_batch",
     "frequencies",
     "grouped_heads",
@@ -43,7 +47,9 @@ __all__ = [
     "rolling_back",
     "rope",
     "rounding",
+    "saved_states",
     "scheduler",
+    "sliding_window",
     "slot_mapping",
     "split_mlp",
     "swapping",
