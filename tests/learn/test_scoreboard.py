@@ -23,6 +23,18 @@ def test_transformers_row_counts_the_whole_rectangle(case):
     assert sum(sum(step.fed.values()) for step in run.steps) == run.steps[-1].allocated == 3 * width
 
 
+def test_transformers_row_counts_what_its_cache_holds_with_a_window():
+    (model, jobs, _), held = make_case("mistral"), []
+
+    def note_its_slots(_, inputs, output):
+        keys = (output.get("cache") or output["past_key_values"]).layers[0].keys
+        held.append(keys.untyped_storage().nbytes() // keys[0, :, 0].nbytes)
+
+    model.hf.register_forward_hook(note_its_slots)
+    assert [step.allocated for step in padded_generate(model, jobs).steps] == held
+    assert held[:3] == [3 * 11, 3 * 8, 3 * 8]
+
+
 def test_a_shared_block_counts_once(case):
     model, jobs, _ = case
     twins = [Job([*jobs[0].prompt[:8], token], 3) for token in (5, 6)]

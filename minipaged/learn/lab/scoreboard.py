@@ -102,6 +102,8 @@ class _Streamer:
         run, rows = self.run, range(len(token_ids))
         for request in run.active():
             run.outputs[request].append(int(token_ids[request]))
+        if window := getattr(run.model.hf.config, "sliding_window", None):
+            self.width = min(self.width, window - 1)  # all that its cache keeps between passes
         self.width += self.new_columns
         run.log(dict.fromkeys(rows, self.new_columns), allocated=len(rows) * self.width)
         self.new_columns = 1
