@@ -135,9 +135,9 @@ def pending(sequence: Sequence) -> int:
 # | Place | What it decides | Today | Later |
 # |---|---|---|---|
 # | `policy` | who computes how many tokens | you write it below | 7: other policies |
-# | `memory` | which blocks a request gets | lesson 3's | 6: shared prefixes; 7: swap |
+# | `memory` | which blocks a request gets | lesson 3's | 6: shared prefixes; 7: swap; 13: windows and states |
 # | `proposer` | whether to guess some tokens ahead | it guesses none | 12: speculation |
-# | `model`, `kernel` | how the pass is computed | lessons 0 and 4 | 9: compiled; 10: int8 |
+# | `model`, `kernel` | how the pass is computed | lessons 0 and 4 | 9: compiled; 10: int8; 13: experts |
 # | `sampler` | which token follows from the logits | the best one | 11: sampling, and masks |
 #
 # A request that could never fit is refused at the door, in `new_request`. Once it is in the queue,

@@ -1054,5 +1054,6 @@ for name, board in boards.items():
 # held it to Hugging Face's tokens at every stage, and its README has your scoreboards.
 #
 # You are ready to read a whole engine. In minipaged's repository, `docs/architecture.md` follows
-# one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know the
-# names.
+# one request through ours. Then open vLLM at `vllm/v1/core/sched/scheduler.py`. You will know most
+# of the names. Many of the others are there for models whose layers are not all like a Llama's, and
+# those are lesson 13.

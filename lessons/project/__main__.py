@@ -81,6 +81,8 @@ def make_parser(command: str) -> Parser:
     add = group("speculation", "speculation", 12)
     add("--speculate", type=count, default=0, help="the longest draft")
     add("--rejection-sampling", action="store_true", help="to verify drafts")
+    add = group("a sliding window", "window", 13)
+    add("--window", type=count, default=0, help="the tokens that a token sees; it changes answers")
     return parser
 
 

@@ -25,6 +25,7 @@ class Options:
     quantize: str | None = None
     speculate: int = 0
     rejection_sampling: bool = False
+    window: int = 0
 
     def __post_init__(self) -> None:
         if self.rejection_sampling and not self.speculate:
@@ -104,6 +105,10 @@ def build_engine(hf: Any, options: Options) -> Engine:
         from .cpu_kernels import compiled_attention
 
         engine.kernel = compiled_attention
+    if options.window:
+        from .window import add_window
+
+        add_window(engine, options.window)
     if has("sampling"):
         from .sampling import sample
 

@@ -74,6 +74,9 @@ WRONG = [
     ("blocks_held", lambda p, answers, n: p // n + sum(-(-a // n) for a in answers), "also hold"),
     ("learned_guess", lambda past, pc: sorted(past)[math.ceil(len(past) * pc / 100)], "n - 1"),
     ("learned_guess", lambda p, pc: sorted(p)[math.ceil(len(p) * (pc / 100)) - 1], "not exact"),
+    ("most_window_blocks", lambda w, c, n: math.ceil((w + c - 1) / n), "first of its block"),
+    ("most_window_blocks", lambda w, c, n: 1 + math.ceil((w + c - 1) / n), "token itself"),
+    ("most_window_blocks", lambda w, c, n: 1 + math.ceil((w - 1) / n), "whole window"),
 ]
 
 RIGHT = {  # in another style than the solutions'
@@ -89,6 +92,9 @@ RIGHT = {  # in another style than the solutions'
         n for i, n in enumerate(sorted(past), 1) if 100 * i >= pc * len(past)
     ),
     "replicas_needed": lambda u, s, total, fit: max(-(-u // (total // s)), -(-u // fit)),
+    "most_window_blocks": lambda w, c, n: max(
+        len({p // n for p in range(first, first + w - 1 + c)}) for first in range(n)
+    ),
 }
 
 

@@ -193,6 +193,28 @@ def test_features_together_in_a_small_pool_give_transformers_tokens(
     assert memory.pool.num_free + cached == options.num_blocks
 
 
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_window_with_the_other_features_gives_a_mistrals_tokens(plain, module, hf, monkeypatch):
+    mistral = tiny_model("mistral", hidden_size=96, sliding_window=6, eos_token_id=END_TOKEN)
+    mistral.load_state_dict(hf.state_dict())
+    acted = count_what_acts(module, monkeypatch)
+    assembly, sampling = module("assembly"), module("sampling")
+    features = {"prefix_caching": True, "swap_blocks": 24, "speculate": 3, "window": 6}
+    features |= {"plain": plain, "quantize": None if plain else "int8"}
+    engine = assembly.build_engine(hf, assembly.Options(12, 4, budget=12, **features))
+    engine.proposer.__self__.guess = lambda ids: [*best_next(mistral, ids), 5]
+    prompts = [[*range(4, 13), *range(20, 20 + n)] for n in range(1, 6)]
+    settings = [sampling.Settings(seed=n, **SAMPLING if n % 2 else {}) for n in range(5)]
+    requests = [engine.add(p, NEW_TOKENS, s) for p, s in zip(prompts, settings, strict=True)]
+    while engine.running or engine.waiting:
+        engine.step()
+        acted["release"] += any(map(engine.memory.has_released, engine.running))
+    for prompt, request in zip(prompts, requests, strict=True):
+        theirs = transformers_answer(mistral, prompt, request.settings, sampling.random_number)
+        assert request.answer == theirs
+    assert set(+acted) >= {"release", "hit", "eviction", "swap out", "accepted", "rejected"}
+
+
 @pytest.fixture
 def command(module, tmp_path, monkeypatch, capsys):
     tokenizer = byte_tokenizer()
@@ -250,6 +272,7 @@ def error_of(module, monkeypatch):
         ([], "required: prompts"),
         (["Hi", "--port", 1], "unrecognized arguments: --port"),
         (["Hi", "--max-tokens", "many"], "--max-tokens: 'many' is not from 1 to"),
+        (["Hi", "--window", 4, "--num-blocks", 2], "must fit in 16 tokens"),
         (["Hi", "--block-size", 0], "--block-size"),
         (["serve", "--port", 65536], "--port"),
         (["serve", "--queue-length", -1], "--queue-length"),

@@ -64,6 +64,7 @@ def test_after_any_lesson_no_name_is_undefined_and_the_imports_are_in_order(less
     readme = package_files(lesson, {}, {})["README.md"]
     assert ("my_engine serve" in readme) == (lesson >= 8)
     assert ("--speculate" in readme) == (lesson >= 12)
+    assert ("--window" in readme) == (lesson >= 13)
     flags = set(re.findall(r"`(--[\w-]+)", readme)) - {"--help"}
     assert all(f'add("{flag}"' in FILES["__main__.py"] for flag in flags)
 

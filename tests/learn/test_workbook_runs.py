@@ -53,6 +53,7 @@ USED_FROM_EARLIER = {
     10: ENGINE,
     11: [*ENGINE, "Admission", "Stream", "Service"],
     12: [*ENGINE, "probabilities", "draw_token", "sample_batch", "pass_seconds"],
+    13: [*ENGINE, "mlp", "CountingPool", "copy_on_write", "verify", "roll_back"],
 }
 COMPILED = {"triton_walk", "tiled_matmul", "numba_walk", "packed_matvec"}  # they cannot sign
 IN_ENGINE = [name for name, part in PARTS.items() if part.is_in_engine]
@@ -60,7 +61,7 @@ PROMPTS = ["The capital of France is", "The capital of France was", "夏目漱�
 CROWDED = [*PROMPTS[::-1], "--max-tokens", 10, "--block-size", 4, "--num-blocks", 10, "--budget", 8]
 EVERYTHING = ["--prefix-caching", "--swap-blocks", 16, "--quantize", "int8", "--speculate", 3]
 EVERYTHING += ["--rejection-sampling", "--temperature", 1, "--samples", 2]
-EVERYTHING += ["--template", ", two, one, two, #", "--stop", "9"]
+EVERYTHING += ["--template", ", two, one, two, #", "--stop", "9", "--window", 6]
 RUN_MY_ENGINE = f"""
 import json, runpy, sys
 sys.modules.update(minipaged=None, minipaged_kernels=None)
@@ -130,9 +131,9 @@ def test_the_learners_answers_in_another_style_are_what_runs(filled, expected, l
         assert ("Wrote my_engine/" in text) == ("Scoreboard: " in text) == (lesson >= 5)
         saved = re.findall(r"\[saved (.*)\]", text)
         assert saved and all((filled.parent / path).stat().st_size for path in saved)
-    assert f"{len(IN_ENGINE)} of {len(IN_ENGINE)} parts are yours" in texts[12]
+    assert f"{len(IN_ENGINE)} of {len(IN_ENGINE)} parts are yours" in texts[max(SOURCES)]
     readme = (filled / "my_engine" / "README.md").read_text("utf-8")
-    assert readme.count("| Transformers |") == 8 and "all my own" in readme
+    assert readme.count("| Transformers |") == 9 and "all my own" in readme
 
     repeating = ["one, two, one, two, one", "--max-tokens", 10]
     (plain, caching, swapping, sampled, unguessed, guessed, together), notes = run_my_engine(
@@ -148,6 +149,7 @@ def test_the_learners_answers_in_another_style_are_what_runs(filled, expected, l
     assert "stands in" not in notes
     assert plain["ran"] >= {"mlp", *ENGINE, *KERNEL}
     assert together["ran"] >= {"int8_linear", "token_mask", "safe_text", "accept_or_redraw"}
+    assert together["ran"] >= {"window_slots", "release_outgrown"}
     for result in (plain, caching, swapping):
         assert_is_hugging_face_with_preemption(result, expected)
     assert all(each["tokens_computed"] < plain["tokens_computed"] for each in (caching, swapping))

@@ -55,7 +55,7 @@ def test_every_link_leads_somewhere_and_nothing_is_loaded_from_outside(book, pag
 
 def test_the_lessons_are_in_order_with_their_pictures_and_workbooks(book, pages, tmp_path):
     menu = [link["href"] for link in pages[book / "index.html"].select(".sidebar-tree a")]
-    assert menu[1:14] == [page_of(lesson) for lesson in range(13)]
+    assert menu[1:15] == [page_of(lesson) for lesson in range(14)]
     workbook = workbook_files(tmp_path)
     for lesson, source in SOURCES.items():
         page, notebook = pages[book / page_of(lesson)], source.with_suffix(".ipynb")

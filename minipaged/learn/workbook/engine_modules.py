@@ -24,6 +24,7 @@ _BY_LESSON = {
     10: ("quantization", "int8 weights"),
     11: ("sampling", "seeded sampling, stop strings and constrained output"),
     12: ("speculation", "speculative decoding"),
+    13: ("window", "a sliding window that frees its blocks"),
 }
 
 

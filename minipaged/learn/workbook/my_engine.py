@@ -28,6 +28,9 @@ _FLAGS = {  # by the module that they need
     "cpu_kernels": {"--plain": "PyTorch, in place of the kernels that Numba compiles."},
     "quantization": {"--quantize int8": "Weights of 8 bits, which may change some tokens."},
     "speculation": {"--speculate N": "Guess N tokens from the text, and verify them at once."},
+    "window": {
+        "--window N": "A token sees only the last N, as in Mistral. Older blocks are freed."
+    },
 }
 _SERVING = """
 ## The server

@@ -50,6 +50,41 @@ def tiny_model(assembly: Assembly) -> Any:
     return model
 
 
+def tiny_hybrid() -> Any:
+    """What lesson 13's `ExpertDecoder` takes from an LFM2: one convolution, and one attention."""
+    experts, head_size = 4, HIDDEN // HEADS
+    in_a_layer: dict[str, tuple[int, ...]] = {
+        "operator_norm.weight": (HIDDEN,),
+        "ffn_norm.weight": (HIDDEN,),
+        "conv.in_proj.weight": (3 * HIDDEN, HIDDEN),
+        "conv.conv.weight": (HIDDEN, 1, 3),
+        "conv.out_proj.weight": (HIDDEN, HIDDEN),
+        **{f"self_attn.{name}_proj.weight": (HIDDEN, HIDDEN) for name in ("q", "k", "v", "out")},
+        **{f"self_attn.{name}_layernorm.weight": (head_size,) for name in "qk"},
+        "feed_forward.gate.weight": (experts, HIDDEN),
+        "feed_forward.expert_bias": (experts,),
+        "feed_forward.experts.gate_up_proj": (experts, 2 * INNER, HIDDEN),
+        "feed_forward.experts.down_proj": (experts, HIDDEN, INNER),
+    }
+    shapes = {f"model.layers.{n}.{name}": size for n in (0, 1) for name, size in in_a_layer.items()}
+    shapes |= dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (VOCABULARY, HIDDEN))
+    shapes["model.embedding_norm.weight"] = (HIDDEN,)
+    draw = Draw(0)
+    weights = {name: draw.tensor(*size) * 0.6 for name, size in shapes.items()}
+    config = SimpleNamespace(
+        layer_types=["conv", "full_attention"],
+        hidden_size=HIDDEN,
+        num_attention_heads=HEADS,
+        num_key_value_heads=HEADS,
+        num_experts_per_tok=2,
+        conv_L_cache=3,
+        norm_eps=1e-5,
+        rope_parameters={"rope_theta": 50.0},
+        max_position_embeddings=40,
+    )
+    return SimpleNamespace(config=config, state_dict=weights.copy)
+
+
 def generate_in(lesson: int, **options: Any) -> Callable[[Assembly], list[list[int]]]:
     """For `Check.generate`: the tokens that this lesson's `generate` gets from the tiny model."""
     return lambda assembly: (
