@@ -217,9 +217,8 @@ def window_attention(
 ) -> Tensor:
     lengths = (batch.positions + 1).clamp(max=window)
     tables = window_slots(batch, int(lengths.max()), keys.shape[1])
-    rows = Batch(
-        batch.token_ids, lengths - 1, batch.slots, torch.arange(len(q) + 1), lengths, tables
-    )
+    starts = torch.arange(len(q) + 1)
+    rows = Batch(batch.token_ids, lengths - 1, batch.slots, starts, lengths, tables)
     keys, values = keys.flatten(0, 1)[:, None], values.flatten(0, 1)[:, None]  # blocks of one
     return kernel(q, keys, values, rows, scale)
 
@@ -687,11 +686,10 @@ class HybridDecoder:
 
     def attention(self, n: int, x: Tensor, positions: Tensor, attend: Callable) -> Tensor:
         size, eps = self.shape.head_size, self.config.norm_eps
-        q, k, v = (
-            (x @ self.weight(n, f"self_attn.{c}_proj").T).view(len(x), -1, size) for c in "qkv"
-        )
-        q = rms_norm(q, self.weight(n, "self_attn.q_layernorm"), eps)
-        k = rms_norm(k, self.weight(n, "self_attn.k_layernorm"), eps)
+        q, k, v = (x @ self.weight(n, f"self_attn.{name}_proj").T for name in "qkv")
+        q = rms_norm(q.view(-1, size), self.weight(n, "self_attn.q_layernorm"), eps)  # each head
+        k = rms_norm(k.view(-1, size), self.weight(n, "self_attn.k_layernorm"), eps)
+        q, k, v = (each.reshape(len(x), -1, size) for each in (q, k, v))
         q, k = (rope(each, positions, self.config.rope_parameters["rope_theta"]) for each in (q, k))
         mixed = attend(Layer(self.attending.index(n), size**-0.5), q, k, v)
         return mixed.flatten(1) @ self.weight(n, "self_attn.out_proj").T
@@ -977,9 +975,8 @@ import statistics
 import time
 
 EXPERTS, K, HIDDEN, INNER = 64, 4, 1024, 512
-gate_up, down = (
-    torch.randn(size).bfloat16().float() for size in [(2 * INNER, HIDDEN), (HIDDEN, INNER)]
-)
+gate_up = torch.randn(2 * INNER, HIDDEN).bfloat16().float()
+down = torch.randn(HIDDEN, INNER).bfloat16().float()
 
 
 def new_expert() -> Callable:
