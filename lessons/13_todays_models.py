@@ -990,7 +990,7 @@ def new_expert() -> Callable:
 
 
 def measure(rows: int, experts: list[Callable], force: float) -> tuple[float, float]:
-    """The layer's milliseconds, and how many experts it called."""
+    """The layer's best time in milliseconds, and how many experts it calls on average."""
     times, called = [], []
     for _ in range(15):  # with other experts each time, or the processor would have them cached
         x, bias = torch.randn(rows, HIDDEN), force * (torch.randperm(EXPERTS) < K)
@@ -999,7 +999,7 @@ def measure(rows: int, experts: list[Callable], force: float) -> tuple[float, fl
         run_experts(x, chosen, weights, experts)
         times.append(1000 * (time.perf_counter() - start))
         called.append(len(chosen.unique()))
-    return statistics.median(times), statistics.mean(called)
+    return min(times), statistics.mean(called)
 
 
 experts = [new_expert() for _ in range(EXPERTS)]
