@@ -9,17 +9,29 @@ import math
 import numpy as np
 from numba import prange
 
-from minipaged_kernels.cpu.buffers import scratch
+from minipaged_kernels.cpu.buffers import CACHE_LINE, scratch
 from minipaged_kernels.cpu.jit import helper, inline, kernel
 from minipaged_kernels.cpu.lanes import load_some, store_some
 from minipaged_kernels.cpu.stealing import nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
-from minipaged_kernels.cpu.vector import Pointer, Vector, address, fma, load, splat, store
+from minipaged_kernels.cpu.vector import (
+    Pointer,
+    Vector,
+    address,
+    finish_streams,
+    fma,
+    load,
+    prefetch,
+    splat,
+    store,
+    stream,
+)
 
 CHANNELS_PER_TASK = 1024
 
 # The pool, the layer's offset in a state, and the batch's positions, slots, starts and tables.
 States = tuple[np.ndarray, int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Strip = tuple[Pointer, int, int]  # some columns of a head's state, their number, and its rows
 
 
 @kernel()
@@ -81,6 +93,7 @@ def _convolve(
                     _write(
                         pool, table + slots[row], offset + tap * channels + channel, count, source
                     )
+    finish_streams()
 
 
 @kernel()
@@ -121,7 +134,7 @@ def _delta_tasks(
     pool, offset, positions, slots, query_starts, block_tables = states
     heads = decay_parameters.shape[1]
     value_size, keys_width = out.shape[1] // heads, key_heads * key_size
-    strip = scratch(key_size + 1, WIDTH)
+    local = scratch(key_size + 1, WIDTH)
     betas, decays = np.empty(len(qkv), np.float32), np.empty(len(qkv), np.float32)
     for turn in range(threads):
         owner = (thread + turn) % threads
@@ -131,50 +144,64 @@ def _delta_tasks(
             if task < 0:
                 break
             s, head = divmod(start + task, heads)
-            first_row, table = query_starts[s], address(block_tables) + s * block_tables.shape[1]
+            first_row, end_row = query_starts[s], query_starts[s + 1]
+            table = address(block_tables) + s * block_tables.shape[1]
             rate, bias = decay_parameters[0, head], decay_parameters[1, head]
-            for row in range(first_row, query_starts[s + 1]):
+            for row in range(first_row, end_row):
                 betas[row] = 1 / (1 + math.exp(-gates[row, head]))
                 decays[row] = math.exp(-rate * _softplus(gates[row, heads + head] + bias))
+            if first_row == end_row:  # a graph's spare sequence
+                continue
+            queries = address(qkv) + head // (heads // key_heads) * key_size
+            keys, stride = queries + keys_width, qkv.shape[1]
             for column in range(0, value_size, WIDTH):
                 width, value = min(WIDTH, value_size - column), head * value_size + column
                 at, count = offset + value * key_size, key_size * width
-                for row in range(first_row, query_starts[s + 1]):
-                    if row == first_row:
-                        _read(pool, table, at, count, address(strip), positions[row] == 0)
-                    token = address(qkv) + row * qkv.shape[1]
-                    q = token + head // (heads // key_heads) * key_size
-                    v = load_some(token + 2 * keys_width + value, width, np.float32(0))
-                    read = _update(
-                        address(strip),
-                        width,
-                        key_size,
-                        q,
-                        q + keys_width,
-                        v,
-                        betas[row],
-                        decays[row],
-                    )
-                    store_some(address(out) + row * out.shape[1] + value, width, read)
+                _read(pool, table, at, count, address(local), positions[first_row] == 0)
+                strip = address(local), width, key_size
+                by_key = _look_up(strip, keys + first_row * stride)
+                for row in range(first_row, end_row):
+                    v = load_some(address(qkv[row]) + 2 * keys_width + value, width, np.float32(0))
+                    delta = (v - by_key * splat(decays[row])) * splat(betas[row])
+                    q, k = queries + row * stride, keys + row * stride
+                    next_k = k + (stride if row + 1 < end_row else 0)
+                    for line in range(0, key_size, CACHE_LINE // 4):  # tokens lie far apart
+                        prefetch(q + 2 * stride + line)
+                        prefetch(k + 3 * stride + line)
+                    token = decays[row], delta, q, k, next_k
+                    if width == WIDTH:  # as a constant, it makes the loop a quarter faster
+                        by_query, by_key = _update((strip[0], np.int64(WIDTH), key_size), *token)
+                    else:
+                        by_query, by_key = _update(strip, *token)
+                    store_some(address(out[row]) + value, width, by_query)
                     if slots[row] >= 0:
-                        _write(pool, table + slots[row], at, count, address(strip))
+                        _write(pool, table + slots[row], at, count, address(local))
+    finish_streams()
+
+
+@inline
+def _look_up(strip: Strip, k: Pointer) -> Vector:
+    """What the state gives for a key."""
+    state, width, key_size = strip
+    found = splat(0.0)
+    for i in range(key_size):
+        found = fma(splat(k[i]), load(state + i * width), found)
+    return found
 
 
 @inline
 def _update(
-    strip: Pointer, width: int, key_size: int, q: Pointer, k: Pointer, v: Vector,
-    beta: np.float32, decay: np.float32,
-) -> Vector:  # fmt: skip
-    """One token on a strip [key_size, width]. Returns what its query reads from the new state."""
-    by_key = by_query = splat(0.0)
+    strip: Strip, decay: np.float32, delta: Vector, q: Pointer, k: Pointer, next_k: Pointer
+) -> tuple[Vector, Vector]:
+    """state = decay * state + outer(k, delta). The same trip looks up `q` and `next_k` in it."""
+    state, width, key_size = strip
+    by_query = by_key = splat(0.0)
     for i in range(key_size):
-        by_key = fma(splat(k[i]), load(strip + i * width), by_key)
-    delta = (v - by_key * splat(decay)) * splat(beta)
-    for i in range(key_size):
-        updated = fma(splat(k[i]), delta, load(strip + i * width) * splat(decay))
-        store_some(strip + i * width, width, updated)
+        updated = fma(splat(k[i]), delta, load(state + i * width) * splat(decay))
+        store_some(state + i * width, width, updated)
         by_query = fma(splat(q[i]), updated, by_query)
-    return by_query
+        by_key = fma(splat(next_k[i]), updated, by_key)
+    return by_query, by_key
 
 
 @inline
@@ -202,7 +229,11 @@ def _write(pool: np.ndarray, table: Pointer, start: int, count: int, local: Poin
     done = 0
     while done < count:
         stored, run = _find(pool, table, start + done, count - done)
-        _copy(stored, local + done, run)
+        if (start + done) % WIDTH == pool.shape[1] % WIDTH == run % WIDTH == 0:
+            for i in range(0, run, WIDTH):  # a plain store would first read the old contents
+                stream(stored + i, load(local + done + i))
+        else:
+            _copy(stored, local + done, run)
         done += run
 
 

@@ -20,6 +20,8 @@ AVX2, AVX-512 or NEON for them. The kernels can be read with this list alone:
     sum_lanes(v)                one number from all lanes; so is largest_lane(v)
     power_of_two(n)             2 ** n, for whole n
     prefetch(p)                 start fetching p's cache line, without waiting for it
+    stream(p, v)                a store that bypasses the caches, for p at a multiple of WIDTH
+    finish_streams()            wait until other threads can see those
     fence()                     no instruction: it stops the compiler from merging loop rounds
 
 For int8:
@@ -173,6 +175,23 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
         b.store(v, b.bitcast(p, FLOATS.as_pointer()), align=1)
 
     return types.void(pointer, VECTOR), emit(build)
+
+
+@intrinsic
+def stream(_: Any, pointer: Any, vector: Any) -> Any:
+    def build(b: Any, p: Any, v: Any) -> None:
+        written = b.store(v, b.bitcast(p, FLOATS.as_pointer()), align=min(64, 4 * WIDTH))
+        written.set_metadata("nontemporal", b.module.add_metadata([INT(1)]))
+
+    return types.void(pointer, VECTOR), emit(build)
+
+
+@intrinsic
+def finish_streams(_: Any) -> Any:
+    def build(b: Any) -> None:
+        b.fence("seq_cst")
+
+    return types.void(), emit(build)
 
 
 @intrinsic
