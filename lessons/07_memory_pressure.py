@@ -360,7 +360,9 @@ learn.show(trace, "7_swap")
 # dropping a block from the prefix cache, as it did in lesson 6. Our `swap_in` is part of `admit`,
 # which gives a waiting sequence its blocks. As in lesson 6, they copy nothing themselves, and only
 # note each copy down as a `Move`. `hits` are the blocks that the prefix cache has. It never copies
-# over those, and it goes on from whichever source reaches further.
+# over those, and it goes on from whichever source reaches further. Like our `SwappingMemory`, it
+# wraps another memory, `self.blocks`. For our model, `computed_blocks` is simply the front of the
+# block table. The remark about a window is for the models of lesson 13.
 
 # %%
 learn.show_source("minipaged.memory.swap:SwappingBlockManager", start="def evict", stop="def fork")

@@ -17,7 +17,8 @@ FOLDER = Path("figures")
 def show(thing: Any, name: str) -> None:
     """A figure or a trace. A trace comes with a still, for viewers that strip scripts."""
     if isinstance(thing, Trace):
-        show(pictures.still(thing), name)
+        if not thing.windows:
+            show(pictures.still(thing), name)
         if in_notebook():
             _display({"text/html": thing._repr_html_(), "text/plain": "(trace player)"})
         else:

@@ -20,6 +20,7 @@ from minipaged.bench import (
     constrained,
     cpu_kernels,
     gpu,
+    memory,
     overhead,
     plot,
     replicas,
@@ -34,12 +35,14 @@ from support.benchmarks import measure_in_this_process, shorten_the_ceilings
 from support.harness import ROOT, greedy, python_environment
 from support.replies import Script
 from support.servers import gated_server
+from support.tiny import tiny_model
 
 ARGUMENTS = {
     "chatting": ["model", "--users", "--thinking"],
     "constrained": ["--model", "--repeats", "--quantization"],
     "cpu_kernels": ["--layers", "--repeats"],
     "gpu": ["--toy", "--peer-seconds", "--json"],
+    "memory": ["model", "--tokens"],
     "overhead": ["--tokenizer", "--sequences", "--length", "--steps"],
     "plot": ["picture", "results"],
     "replicas": ["model", "--repeats", "--requests"],
@@ -265,3 +268,12 @@ def test_tool_use_counts_right_calls_right_answers_and_needless_calls(tiny_folde
     assert "Of 10 questions: 3 right calls, 2 right answers." in text
     assert "Of 4 messages that need no tool, 1 got a call." in text
     assert "'It is noon.'" in text
+
+
+def test_memory(tmp_path):
+    tiny_model("qwen2").save_pretrained(tmp_path)
+    text = run(memory, tmp_path, "--tokens", 600)
+    # At 192 bytes a token in each layer: all 600 tokens in one, and a window of 11 in the other.
+    # The peak is at the first chunk, with 34 blocks of prompt, and 32 for the window's 512 tokens.
+    held, ratio = figures(text, "600 tokens held up to # MB, # times")
+    assert (held, ratio) == (0.2, round((34 + 32) * 16 / (600 + 11), 2))

@@ -8,9 +8,10 @@ import torch
 
 from minipaged import SamplingParams, learn
 from minipaged.learn import Job
+from minipaged.learn.lab.decoder import Decoder
 from minipaged.learn.lab.run import differences
 from minipaged.trace import record
-from support.harness import as_prompt
+from support.harness import as_prompt, harsh_llm
 from support.lesson_cases import crowded, make_case, recomputed, spy_on, staggered
 from support.tiny import tiny_model
 
@@ -214,6 +215,22 @@ def test_parts_are_called_under_swap_and_with_a_window(family):
     llm = learn.engine_with(model, **parts, **sizes, preemption_mode="swap")
     assert learn.run_engine(llm, model, jobs).outputs == expected
     assert set(llm.calls) == set(parts) and llm.engine.stats().swaps
+
+
+def test_a_model_with_states_is_refused_for_the_lessons():
+    with pytest.raises(ValueError, match="Llama's shape, not 'lfm2'"):
+        Decoder(tiny_model("lfm2"), None)
+
+
+def test_a_trace_with_windows_is_shown_without_a_still(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    llm = harsh_llm(tiny_model("mistral"), block_size=4)
+    with record(llm) as trace:
+        llm.generate(as_prompt([1] * 20), SamplingParams(max_tokens=2))
+    learn.show(trace, "window")
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["window.html"]
+    with pytest.raises(ValueError, match="use the player"):
+        learn.pictures.still(trace)
 
 
 def test_a_plugged_grow_leaves_forks_to_the_engine():

@@ -15,6 +15,8 @@ from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.models.base import Model, ModelShape
+from minipaged.models.gpt2 import GPT2
+from minipaged.models.llama import Llama
 from minipaged.models.rope import context_limit
 from minipaged.text.tokenizer import encode
 from minipaged.text.tokenizer_files import load_tokenizer
@@ -45,6 +47,11 @@ class Decoder:
         self.hf = hf.requires_grad_(False)
         self.tokenizer = tokenizer
         self._pretrained = Pretrained.open(hf, None, trust_remote_code=False, model_impl="native")
+        definition = self._pretrained.definition
+        if not definition or definition.model not in (GPT2, Llama):
+            raise ValueError(
+                f"The lessons need a GPT-2 or a model of Llama's shape, not {hf.config.model_type!r}."
+            )
         self.shape = ModelShape.from_config(hf.config)
         self.context, _ = context_limit(hf.config)
         self.end_tokens = self._pretrained.end_token_ids

@@ -33,6 +33,8 @@ def still(trace: Trace, frame: int | None = None) -> Any:
     """`trace.frames[frame]`: by default the first swap, preemption or roll-back, or the busiest."""
     if not trace.frames:
         raise ValueError("The trace has no frames.")
+    if trace.windows:
+        raise ValueError("A still shows one block table. With windows or states, use the player.")
     number = _most_telling(trace.frames) if frame is None else frame
     shown = trace.frames[number]
     rows = [replace(row, stored=row.stored or row.host_stored) for row in shown.rows]
