@@ -50,7 +50,7 @@ class Decoder:
         definition = self._pretrained.definition
         if not definition or definition.model not in (GPT2, Llama):
             raise ValueError(
-                f"The lessons need a GPT-2 or a model of Llama's shape, not {hf.config.model_type!r}."
+                f"The lessons need GPT-2's or Llama's shape, not {hf.config.model_type!r}."
             )
         self.shape = ModelShape.from_config(hf.config)
         self.context, _ = context_limit(hf.config)
