@@ -257,11 +257,11 @@ print(f"{keeping.text(0)!r}\nIt held up to {max(blocks_in_use(keeping).values())
 # and is never written or read. To the pool it is just a block that many tables share. So `grow`,
 # `free` and `roll_back` go on working, and never learn about windows.
 #
-# Your function is called before each pass. Afterwards:
+# Once a request's prompt is computed, your function is called before each pass. Afterwards:
 #
 # 1. **Every token that is still to be computed finds its whole window.** The next one is at
 #    position `num_computed`, however many more are known.
-# 2. **Every other entry at the front of the table is the null block.**
+# 2. **Every entry before that token's window is the null block.**
 # 3. **The counts are true.** A table holds a block once for each entry that names it, and that goes
 #    for the null block too. The function is called again and again on the same table.
 #
@@ -316,7 +316,7 @@ def release_outgrown(
 # |---|---|---|
 # | the prefix cache | It would enter the null block as a prefix's K/V, and serve it to a stranger. | Release nothing until the prompt is computed, and so cached. From the first release on, tell the inner memory that nothing is computed. |
 # | swap | It would save the null block, and later copy that over blocks that others share. | The same: it then saves nothing, and such a victim is computed again. |
-# | a fork | A child starts at the prompt's end, whose blocks its parent may have released. | Such a child starts afresh, with the prefix cache's help if there is one. |
+# | a fork | A child starts just before the prompt's end, whose blocks its parent may have released. | Such a child starts afresh, with the prefix cache's help if there is one. |
 
 
 # %% tags=["engine"]
@@ -493,7 +493,7 @@ def short_conv(x: Tensor, weight: Tensor, states: Tensor, plan: StatePlan) -> Te
 #
 # 1. **The pass starts from the state at `num_computed`.** The request has it, unless that is 0.
 # 2. **Whatever the verdict on the draft, the request has the state to go on from.** So does a fork
-#    or a hit, at each landmark that has been reached.
+#    or a hit, at each landmark that has been reached. Position 0 never needs a state.
 # 3. **Every write goes to a slot that is fresh from the pool**, which has enough.
 # 4. **Nothing else is kept or written**, apart from the source.
 #
@@ -511,8 +511,8 @@ learn.show(diagrams.saved_states(passes, landmarks={8, 9}), "13_states")
 
 # %% [markdown]
 # Notice that nothing is rolled back. `roll_back` sets `num_computed` to 12, as it always did, and
-# the next pass finds a state there. The old state at 13 took in a wrong guess, so it is freed, and
-# that pass writes a new one.
+# the next pass finds a state there. The old state at 13 took in a wrong guess, so it is freed too.
+# The picture shows only the new one that the same pass writes there.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -1145,8 +1145,8 @@ learn.check(most_window_blocks)
 #
 # </details>
 #
-# **2.** Take Qwen3.5's figures from the first table: a state of 50 MB, and 33 kB a token. Why not
-# take a snapshot at the end of every block of 16, and get all of lesson 6's hits back?
+# **2.** Take Qwen3.5's figures from the start of the lesson: a state of 50 MB, and 33 kB a token.
+# Why not take a snapshot at the end of every block of 16, and get all of lesson 6's hits back?
 #
 # <details><summary>Answer</summary>
 #

@@ -127,5 +127,6 @@ def plan_in_place(request, count, landmarks, states, pool):
 """,
     (" if source is None else source", "", "only one slot"),
     ("StatePlan(source,", "StatePlan(slot,", "last user's"),
+    ("StatePlan(source,", "StatePlan(source or None,", "goes on from its state"),
     ("StatePlan(source,", "StatePlan(None,", "goes on from its state"),
 )

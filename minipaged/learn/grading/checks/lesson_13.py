@@ -192,19 +192,26 @@ def _run_experts(run_experts: Any, _: Any, case: Case) -> dict[str, Any]:
 
 
 def _chunks(draw: Draw) -> Case:
-    return {"the tokens in each of a request's passes": draw.lengths(draw.size, per_size=2)}
+    """A request that was preempted computes its answer again, along with its prompt."""
+    counts = draw.lengths(draw.size, per_size=2)
+    return {
+        "the tokens in each of a request's passes": counts,
+        "the length of its prompt": draw.choice([sum(counts), draw.randint(1, sum(counts))]),
+    }
 
 
 def _run_in_place(planner: Any, lesson: Any, case: Case) -> dict[str, Any]:
-    (counts,) = case.values()
-    request, pool = lesson.Request([0] * sum(counts)), Pool.around(9, [])
+    counts, prompt_length = case.values()
+    request, pool = lesson.Request([0] * sum(counts)), Pool.around(1, [])
+    request.prompt_length = prompt_length
     states: dict[int, int] = {}
     contents: dict[int | None, str] = {None: "zeros"}
     sources = []
     for count in counts:
-        source, writes = planner(request, count, set(), states, pool)
-        if len(pool.holders) > 1:
-            raise Wrong("A request must take only one slot.")
+        try:
+            source, writes = planner(request, count, set(), states, pool)
+        except MemoryError:
+            raise Wrong("A request must take only one slot.") from None
         sources.append(contents.get(source, "an earlier user's state"))
         contents |= {slot: f"the state at {request.num_computed + n}" for n, slot in writes.items()}
         request.num_computed += count
@@ -396,6 +403,7 @@ CHECKS = {
             ),
             Mistake("A row's weights must add up to 1.", " / weights.sum(dim=1, keepdim=True)", ""),
             Mistake("Divide by the sum of the *chosen* scores.", "/ weights.sum", "/ scores.sum"),
+            Mistake("Each row has a sum of its own.", "dim=1, keepdim=True", ""),
         ],
         generate=_generate_with_states_and_experts,
     ),
