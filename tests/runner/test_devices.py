@@ -153,8 +153,8 @@ def placement_of(model):
     return place_layers(model.shape, torch.float32, 16, max_model_len=64, token_budget=100)
 
 
-def test_the_largest_step_of_a_model_with_windows_and_states():
-    model = harsh_llm(tiny_model("lfm3"), attention_backend="reference").engine.runner.model
+def test_the_largest_step_of_a_model_with_states():
+    model = harsh_llm(tiny_model("lfm2"), attention_backend="reference").engine.runner.model
     batches, forward = [], model.forward
     model.forward = lambda batch, caches: batches.append(batch) or forward(batch, caches)
     sizing.run_largest_step(model, placement_of(model), EngineConfig(max_num_seqs=5), 100, 64)

@@ -43,7 +43,7 @@ def test_with_chunking_prefix_hits_and_preemption(family):
     assert llm.steps[0] == [(0, 11)]
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma4_text", "lfm3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["mistral", "gemma4_text", "lfm2", "qwen3_5_moe_text"])
 def test_windows_states_and_experts(family):
     """Attention runs on Triton, in views of one pool. Recurrences and experts do not."""
     model = tiny_model(family)
