@@ -143,7 +143,14 @@ def test_the_documented_shapes_have_their_sizes():
         name: round(count_parameters(AutoConfig.for_model(**settings)) / 1e9, 1)
         for name, settings in shapes.SHAPES.items()
     }
-    assert billions == {"Qwen3-0.6B": 0.6, "Qwen2.5-1.5B": 1.5, "Llama-3-8B": 8}
+    assert billions == {
+        "Qwen3-0.6B": 0.6,
+        "Qwen2.5-1.5B": 1.5,
+        "Llama-3-8B": 8,
+        "Qwen3.5-0.8B": 0.8,
+        "LFM2-8B-A1B-third": 2.5,
+        "Gemma-4-E4B-attention": 0,
+    }
 
 
 def test_constrained(tiny_folder):
