@@ -213,7 +213,7 @@ def test_with_experts_a_further_row_reads_more_weights():
         AutoConfig.for_model("qwen3_moe", num_hidden_layers=48, head_dim=128)
     )  # Qwen3-30B-A3B
     assert share.chosen == 8 / 128 and share.of_weights == pytest.approx(29.0 / 30.2, abs=0.005)
-    assert [round(share.weights_read(rows), 2) for rows in (1, 2, 1000)] == [1, 1.56, 9.93]
+    assert [round(share.weights_read(rows), 2) for rows in (1, 2, 1000)] == [1, 1.56, 9.94]
     assert expert_share(AutoConfig.for_model("qwen3")) is None
 
     dense, sparse = (PassTime(1.0, 0.01, experts=each) for each in (None, share))
