@@ -7,6 +7,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float = 0) -> None:
-    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    size = expected.float().norm().clamp(min=1e-30)  # a padding token may give only zeros
+    error = float((actual.float() - expected.float()).norm() / size)
     if not error <= (tolerance or TOLERANCE[expected.dtype]):  # written so that NaN fails
         raise ArithmeticError(f"{name} has a relative error of {error:.1e}")

@@ -74,9 +74,10 @@ class GraphRunner(Runner):
             buffer[corner] = new
 
     def _check_a_replay(self, count: int) -> None:
-        """On the second token of each of so many sequences."""
+        """On the first two tokens of each of so many sequences."""
         blocks = make_block_manager(self.num_blocks, self.layout, enable_prefix_caching=False)
-        sequences = [Sequence([token_id] * 2) for token_id in range(count)]
+        # Not token 0, which is often padding: its zeros would match whatever the replay did.
+        sequences = [Sequence([1 + index] * 2) for index in range(count)]
         sequences = [sequence for sequence in sequences if blocks.admit(sequence, [])]
         for start in range(2):
             chunks = [Chunk(each, start, start + 1) for each in sequences if blocks.grow(each)]

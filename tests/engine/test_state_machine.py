@@ -31,6 +31,7 @@ EVENTS = ("finished", "searched", "aborted", "paused", "outlasted a flood", *COU
 LONGEST_STALL = 3 * SLOTS  # steps in which no sequence gets logits
 # LFM3 has all three kinds of memory. Its window and its state are a few blocks here.
 SMALLER = {"lfm3": {"sliding_window": 5, "conv_L_cache": 3}, "mistral": {"sliding_window": 4}}
+SMALLER["qwen3_5_text"] = {"linear_num_value_heads": 2, "linear_value_head_dim": 4}
 seen = Counter()
 
 prompts = st.builds(
@@ -366,6 +367,8 @@ class SpeculatingMachine(EngineMachine):
 
     def make_llm(self, **options):
         config = {"model": self.model} if self.proposer == "draft model" else {"method": "ngram"}
+        if self.layout.state_blocks:  # or a draft model's smaller blocks would not hold its states
+            options["kv_cache_dtype"] = "float32"
         llm = with_free_rows(harsh_llm(self.model, speculative_config=config, **options))
         self.speculator = llm.engine.speculator
         if self.proposer != "draft model":

@@ -31,6 +31,7 @@ status = pytest.main([
     "tests/kernels/test_cpu_kernels.py",
     "tests/kernels/test_cpu_formats.py",
     "tests/kernels/test_cpu_stealing.py",
+    "tests/kernels/test_hybrid_kernels.py",
     "tests/engine/test_same_bits.py",
 ])
 from minipaged_kernels.cpu.target import WIDTH

@@ -243,3 +243,9 @@ def test_verify(family, tmp_path):
     arguments = ["verify", str(tmp_path), "--prompt", "Paging is a way to", "--max-tokens", "8"]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "Parity: 1 of 1 answers equal" in result.stdout
+
+
+def test_graphs_are_kept_for_one_seat_though_the_padding_tokens_embedding_is_zero():
+    model, _ = case("gemma4_text")
+    assert not model.model.embed_tokens.weight[0].any()
+    assert harsh_llm(model, max_num_seqs=1).engine.runner.replays
