@@ -233,6 +233,11 @@ def test_a_trace_with_windows_is_shown_without_a_still(tmp_path, monkeypatch):
         learn.pictures.still(trace)
 
 
+def test_the_engine_with_parts_honours_model_impl():
+    llm = learn.engine_with(make_case("llama")[0], model_impl="transformers", num_blocks=8)
+    assert type(llm.engine.runner.model).__name__ == "TransformersModel"
+
+
 def test_a_plugged_grow_leaves_forks_to_the_engine():
     model, jobs, _ = make_case("llama")
     prompt, params = as_prompt(jobs[0].prompt), SamplingParams(n=3, seed=0, max_tokens=6)

@@ -78,7 +78,7 @@ def engine_with(
     if allocator or policy or grow:  # these do not know that a free block may hold a prefix
         options["enable_prefix_caching"] = False
     text = {"tokenizer": model.tokenizer} if model.tokenizer else {"skip_tokenizer_init": True}
-    pretrained = Pretrained.open(model.hf, None, trust_remote_code=False)
+    pretrained = Pretrained.open(model.hf, None, False, options.get("model_impl", "auto"))
     if pretrained.definition and pretrained.definition.model is Llama:
         definition = pretrained.definition._replace(model=_LlamaWithOneTable)
         pretrained = replace(pretrained, definition=definition)
