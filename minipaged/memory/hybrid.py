@@ -97,12 +97,16 @@ class HybridBlockManager(BlockManager):
     def _find_prefixes(self, sequence: Sequence) -> tuple[list[Prefix], BlockKey | None]:
         """Those that the tree has seen, whatever is left of them; and the key that missed."""
         prefixes: list[Prefix] = []
-        for index in range(sequence.first_wanted_logits() // self.block_size):
-            key = self._key(sequence, index, prefixes[-1].prefix_id if index else EMPTY_PREFIX)
+        for _ in range(sequence.first_wanted_logits() // self.block_size):
+            key = self._key_after(sequence, prefixes)
             if (prefix := self.cache.find(key)) is None:
                 return prefixes, key
             prefixes.append(prefix)
         return prefixes, None
+
+    def _key_after(self, sequence: Sequence, prefixes: list[Prefix]) -> BlockKey:
+        parent = prefixes[-1].prefix_id if prefixes else EMPTY_PREFIX
+        return self._key(sequence, len(prefixes), parent)
 
     # Before a step
 
@@ -153,12 +157,8 @@ class HybridBlockManager(BlockManager):
         progress = self.progress.get(sequence)
         if progress is None or not self.enable_prefix_caching:
             return None
-        index = len(progress.prefixes)
-        if (index + 1) * self.block_size > len(sequence):
-            return None
-        return self._key(
-            sequence, index, progress.prefixes[-1].prefix_id if index else EMPTY_PREFIX
-        )
+        is_full = (len(progress.prefixes) + 1) * self.block_size <= len(sequence)
+        return self._key_after(sequence, progress.prefixes) if is_full else None
 
     # After it
 
@@ -234,9 +234,8 @@ class HybridBlockManager(BlockManager):
         if progress := self.progress.pop(sequence, None):
             # What it left at its marks has been idle since then, and would be evicted too soon.
             for mark in sorted(progress.marks, reverse=True):
-                for block in self.cache.blocks_to_start(
-                    progress.prefixes[: mark // self.block_size]
-                ):
+                prefixes = progress.prefixes[: mark // self.block_size]
+                for block in self.cache.blocks_to_start(prefixes):
                     self._release_again(block)
         self._release_states(sequence, keep=())
         for blocks in reversed(list(zip_longest(*tables_of(sequence), fillvalue=NO_BLOCK))):

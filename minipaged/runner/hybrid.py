@@ -76,10 +76,8 @@ class HybridRunner(GraphRunner):
             skipped.append(self.layout.first_needed(window, chunk.start))
             table = tables_of(chunk.sequence)[group]
             tables.append(table[skipped[-1] : blocks_for(chunk.end, size)])
-        block_tables, skipped_tokens = (
-            padded(tables) * self.strides[group],
-            np.array(skipped) * size,
-        )
+        block_tables = padded(tables) * self.strides[group]
+        skipped_tokens = np.array(skipped) * size
         owners = np.repeat(np.arange(len(chunks)), np.diff(plain.query_starts))
         logical_blocks, offsets = np.divmod(plain.positions - skipped_tokens[owners], size)
         return plain._replace(

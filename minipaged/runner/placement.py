@@ -8,7 +8,7 @@ import torch
 
 from minipaged.memory.layout import Layout
 from minipaged.models.base import ModelShape
-from minipaged.models.layer_memory import KV, SharedKV, State
+from minipaged.models.layer_memory import KV, LayerMemory, SharedKV, State
 
 MOST_PADDING = 1.1  # larger blocks mean fewer tables, but a group may not fill its own
 
@@ -33,13 +33,7 @@ class Placement(NamedTuple):
 def place_layers(
     shape: ModelShape, kv_dtype: torch.dtype, block_size: int, max_model_len: int, token_budget: int
 ) -> Placement:
-    memories = [
-        # A window that no sequence can outgrow is none.
-        each._replace(window=None)
-        if isinstance(each, KV) and (each.window or 0) >= max_model_len
-        else each
-        for each in shape.memories
-    ]
+    memories = [within(each, max_model_len) for each in shape.memories]
     if all(isinstance(each, KV) and each.window is None for each in memories):
         return Placement(Layout(block_size), block_size * shape.kv_bytes_per_token(kv_dtype), [])
 
@@ -61,10 +55,18 @@ def place_layers(
         elif isinstance(each, State):
             places[index] = Place(len(windows), state_floats, each)
             state_floats += each.floats
-    has_states = any(isinstance(each, State) for each in memories)
-    state_blocks = max(has_states, math.ceil(4 * state_floats / block_bytes))
-    layout = Layout(block_size, tuple(windows), int(state_blocks), token_budget, is_hybrid=True)
+    state_blocks = 0
+    if any(isinstance(each, State) for each in memories):
+        state_blocks = max(1, math.ceil(4 * state_floats / block_bytes))  # one tap keeps nothing
+    layout = Layout(block_size, tuple(windows), state_blocks, token_budget, is_hybrid=True)
     return Placement(layout, block_bytes, [places[index] for index in range(len(memories))])
+
+
+def within(memory: LayerMemory, max_model_len: int) -> LayerMemory:
+    """A window that no sequence can outgrow is none."""
+    if isinstance(memory, KV) and memory.window and memory.window >= max_model_len:
+        return memory._replace(window=None)
+    return memory
 
 
 def choose_block_bytes(counts: Counter[KV], sizes: dict[KV, int]) -> int:

@@ -120,9 +120,8 @@ def _find(name: str, checkpoint: Checkpoint) -> str:
         candidates = [HEAD, NEOX_HEAD]
     else:  # the body may have a name of its own
         candidates = [short, short.partition(".")[2]]
-    candidates.append(
-        short.replace(".self_attn.g_proj.", ".self_attn.gate_proj.")
-    )  # as LFM3 saves it
+    # LFM3's gate has one name in the model, and another in its files.
+    candidates.append(short.replace(".self_attn.g_proj.", ".self_attn.gate_proj."))
     for candidate in candidates:
         if candidate in checkpoint:
             return candidate
