@@ -9,6 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from minipaged_kernels.matrices import Stacked
+
 # What a back end computes on: a tensor, or on the CPU path a NumPy array, where converting at
 # every operation would take a sixth of a decode step. Models only pass these along.
 # `Backend.array` makes one, and `torch.as_tensor` views one, without a copy.
@@ -121,7 +123,8 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and norm weights
     kv_dtype: torch.dtype  # of the cache
-    quantized: bool  # its linear layers are int8
+    quantized: bool  # it rounds matrices of floats to int8
+    keeps_quantized: bool  # it multiplies a GGUF file's matrices as they are stored
     is_exact: bool  # nothing is rounded to fewer bits than float32's
     widens_weights: bool  # it stores a checkpoint's 16-bit weights as `dtype`, not as they are
     has_own_matmul: bool  # `linear` packs or quantises, so `torch.nn.Linear` cannot stand in
@@ -134,7 +137,9 @@ class Backend(Protocol):
     def array(self, data: Tensor | ndarray) -> Array:
         """The same numbers, of the same dtype, where and as this back end wants them."""
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+    def linear(
+        self, weight: Stacked, bias: Tensor | None = None, in_floats: bool = False
+    ) -> Linear:
         """Copy a checkpoint's matrix [outputs, inputs] into this back end's form.
 
         `in_floats` keeps a small matrix that decides much, such as a router, from being quantised.
@@ -239,6 +244,6 @@ class Backend(Protocol):
         """[tokens, experts] -> the int64 chosen and their float32 weights, [tokens, top_k]."""
 
     def experts(
-        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+        self, matrices: Iterable[tuple[Stacked, Stacked]], count: int, activation: Activation
     ) -> Experts:
         """Copy `count` experts in turn: gate above up [2 * inner, hidden], and down."""

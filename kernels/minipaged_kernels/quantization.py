@@ -16,10 +16,18 @@ WEIGHT_SCALE_DTYPE = torch.bfloat16  # it has float32's range
 BYTES_PER_WEIGHT = 1 + WEIGHT_SCALE_DTYPE.itemsize / GROUP
 
 
-def quantize(x: Tensor, scale_dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """[rows, size] -> int8 [rows, groups, GROUP], and scales [rows, groups, 1]."""
+def quantize(
+    x: Tensor, scale_dtype: torch.dtype = torch.float32, limits_pairs: bool = False
+) -> tuple[Tensor, Tensor]:
+    """[rows, size] -> int8 [rows, groups, GROUP], and scales [rows, groups, 1].
+
+    With `limits_pairs`, the sum of each two neighbours fits as well: see `cpu/products.py`.
+    """
     groups = F.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    scales = (groups.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=SMALLEST_SCALE)
+    sizes = groups.abs()
+    if limits_pairs:
+        sizes = torch.cat([sizes, (groups[..., ::2] + groups[..., 1::2]).abs()], dim=-1)
+    scales = (sizes.amax(-1, keepdim=True) / LARGEST).clamp(min=SMALLEST_SCALE)
     scales = scales.to(scale_dtype)
     integers = (groups * scales.float().reciprocal()).round_().clamp_(-LARGEST, LARGEST)
     return integers.to(torch.int8), scales

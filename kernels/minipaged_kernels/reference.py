@@ -1,6 +1,7 @@
 """Every operation in plain PyTorch, on any device: slow, short, and what the others must equal."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 from minipaged_kernels import recurrent
 from minipaged_kernels.experts import LoopedExperts, route
 from minipaged_kernels.interface import Activation, Batch, Draw, Experts, Graphs, KVCache, Linear
-from minipaged_kernels.quantization import QuantizedLinear
+from minipaged_kernels.matrices import QuantizedMatrix, Stacked, StackedLinear
+from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 
 QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -37,6 +39,21 @@ class DenseLinear:
         return F.embedding(ids, self.weight)
 
 
+class GgufLinear:
+    """The file's exact values, times rows that are rounded to int8. It saves memory, not time."""
+
+    def __init__(self, weight: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.dtype = replace(weight, data=weight.data.copy()), dtype
+        self.bias = None if bias is None else bias.to(torch.float32, copy=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rounded = dequantize(*quantize(x), x.shape[1])
+        return F.linear(rounded, self.weight.float(), self.bias).to(self.dtype)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.weight[ids].float().to(self.dtype)
+
+
 class ReferenceBackend:
     name = "reference"
     widens_weights = True
@@ -49,13 +66,15 @@ class ReferenceBackend:
         dtype: torch.dtype,
         kv_dtype: torch.dtype | None = None,
         quantized: bool = False,
+        keeps_quantized: bool = False,
     ) -> None:
         self.device = device
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         self.quantized = quantized
-        self.has_own_matmul = quantized
-        self.is_exact = min(dtype.itemsize, self.kv_dtype.itemsize) >= 4 and not quantized
+        self.keeps_quantized = keeps_quantized
+        self.has_own_matmul = quantized or keeps_quantized
+        self.is_exact = min(dtype.itemsize, self.kv_dtype.itemsize) >= 4 and not self.has_own_matmul
         self._wide = torch.promote_types(dtype, torch.float32)  # 16 bits are too few for sums
 
     def graphs(self, longest_chunk: int) -> Graphs | None:
@@ -69,7 +88,13 @@ class ReferenceBackend:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+    def linear(
+        self, weight: Stacked, bias: Tensor | None = None, in_floats: bool = False
+    ) -> Linear:
+        if isinstance(weight, list):
+            return StackedLinear(weight, bias, self.linear, partial(torch.cat, dim=1))
+        if isinstance(weight, QuantizedMatrix):
+            return GgufLinear(weight, bias, self.dtype)
         if self.quantized and not in_floats:
             return QuantizedLinear(weight, bias, self.dtype)
         copy = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
@@ -199,7 +224,7 @@ class ReferenceBackend:
     route = staticmethod(route)
 
     def experts(
-        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+        self, matrices: Iterable[tuple[Stacked, Stacked]], count: int, activation: Activation
     ) -> Experts:
         layers = [(self.linear(gate_up), self.linear(down)) for gate_up, down in matrices]
         return LoopedExperts(layers, partial(self.activate, activation=activation, gated=True))

@@ -114,6 +114,11 @@ class Pretrained:
         return self.whole_config.model_type in MULTIMODAL
 
     @property
+    def is_quantized(self) -> bool:
+        """Some of its matrices are, as only a GGUF file's can be."""
+        return False
+
+    @property
     def shape(self) -> ModelShape:
         read_shape = self.definition.model.read_shape if self.definition else support.read_shape
         return read_shape(self.config)

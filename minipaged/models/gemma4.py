@@ -12,8 +12,9 @@ from minipaged.models.base import ModelShape, declared_option, read_activation, 
 from minipaged.models.layer_memory import KV, LayerMemory, SharedKV
 from minipaged.models.mlp import MLP, MixtureOfExperts, MLPShape, check_top_k
 from minipaged.models.rope import rope_frequencies
-from minipaged.models.weights import Weights, stack
+from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Batch, KVCache, zeros_like
+from minipaged_kernels.matrices import stack
 
 OPTIONS_PER_LAYER = frozenset({"head_dim", "num_key_value_heads"})
 
@@ -87,10 +88,11 @@ class PerLayerEmbeddings:
         self.backend, hidden = weights.backend, config.hidden_size
         self.size = size = config.hidden_size_per_layer_input
         width, vocab_size = config.num_hidden_layers * size, config.vocab_size_per_layer_input
-        table = weights.take("embed_tokens_per_layer.weight", vocab_size, width)
-        self.tables = [self.backend.linear(part) for part in table.split(size, dim=1)]
-        projection = weights.take("per_layer_model_projection.weight", width, hidden)
-        self.projections = [self.backend.linear(part) for part in projection.split(size)]
+        table = weights.take_matrix("embed_tokens_per_layer.weight", vocab_size, width)
+        projection = weights.take_matrix("per_layer_model_projection.weight", width, hidden)
+        firsts = range(0, width, size)
+        self.tables = [self.backend.linear(table.narrow(1, first, size)) for first in firsts]
+        self.projections = [self.backend.linear(projection.narrow(0, i, size)) for i in firsts]
         self.norm = weights.vector("per_layer_projection_norm.weight", size)
         # The norm's input is divided by sqrt(hidden), which is the same as a larger epsilon.
         self.eps = float(config.rms_norm_eps) * hidden
@@ -177,16 +179,13 @@ def attention(config: Any, shape: ModelShape, weights: Weights, index: int) -> A
         weights.discard(["k_proj.weight", "k_proj.bias", "v_proj.weight", "v_proj.bias"])
         weights.discard(["k_norm.weight"])
 
-    def stacked(kind: str, *inputs: int) -> torch.Tensor:
-        rows = {name: size * (shape.heads if name == "q_proj" else kv.kv_heads) for name in names}
-        parts = {name: weights.take(f"{name}.{kind}", rows[name], *inputs) for name in rows}
-        return stack([parts[name] for name in names])
-
+    rows = {name: size * (shape.heads if name == "q_proj" else kv.kv_heads) for name in names}
+    matrices = {name: weights.take_matrix(f"{name}.weight", rows[name], hidden) for name in rows}
+    biases = {name: weights.take(f"{name}.bias", rows[name]) for name in rows if has_bias}
+    bias = torch.cat([biases[name] for name in names]) if has_bias else None
     return Attention(
         backend=weights.backend,
-        qkv=weights.backend.linear(
-            stacked("weight", hidden), stacked("bias") if has_bias else None
-        ),
+        qkv=weights.backend.linear(stack([matrices[name] for name in names]), bias),
         head_norms=weights.array(torch.stack(norms)),
         eps=float(config.rms_norm_eps),
         scale=1.0,

@@ -92,7 +92,8 @@ class ShortConvolution:
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.backend, hidden, has_bias = weights.backend, config.hidden_size, config.conv_bias
-        matrices = weights.take("in_proj.weight", 3 * hidden, hidden).chunk(3)
+        whole = weights.take_matrix("in_proj.weight", 3 * hidden, hidden)
+        matrices = [whole.narrow(0, part * hidden, hidden) for part in range(3)]
         biases = weights.take("in_proj.bias", 3 * hidden).chunk(3) if has_bias else [None] * 3
         self.gate_before, self.gate_after, self.value = map(self.backend.linear, matrices, biases)
         self.conv = weights.convolution("conv", hidden, config.conv_L_cache, has_bias)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from minipaged import checks
-from minipaged.models.weights import Weights, stack
+from minipaged.models.weights import Weights
 from minipaged_kernels import Activation, Array, Routing
+from minipaged_kernels.matrices import Stacked, stack
 
 
 class Names(NamedTuple):
@@ -67,7 +68,7 @@ class MixtureOfExperts:
 
 def expert_matrices(
     weights: Weights, count: int, shape: MLPShape
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Iterator[tuple[Stacked, Stacked]]:
     """A checkpoint has either two tensors for all the experts, or three for each."""
     hidden, inner, _, names = shape
     if "gate_up_proj" in weights:
@@ -76,8 +77,8 @@ def expert_matrices(
         return
     for index in range(count):
         expert = weights.under(f"{index}.")
-        gate, up = (expert.take(f"{name}.weight", inner, hidden) for name in names[:2])
-        down = expert.take(f"{names.down}.weight", hidden, inner)
+        gate, up = (expert.take_matrix(f"{name}.weight", inner, hidden) for name in names[:2])
+        down = expert.take_matrix(f"{names.down}.weight", hidden, inner)
         yield stack([gate, up]), down
 
 

@@ -12,8 +12,9 @@ from minipaged.models.base import ModelShape, read_activation, read_layer_types
 from minipaged.models.layer_memory import KV, LayerMemory, State
 from minipaged.models.mlp import MLP, MixtureOfExperts, MLPShape, check_top_k
 from minipaged.models.rope import rope_frequencies
-from minipaged.models.weights import Weights, stack
+from minipaged.models.weights import Weights
 from minipaged_kernels import Activation, Array, Batch, StateCache, zeros_like
+from minipaged_kernels.matrices import stack
 
 L2_EPS = 1e-6  # of the queries' and keys' lengths in Gated DeltaNet
 
@@ -109,7 +110,7 @@ class GatedDeltaNet:
         lengths = torch.tensor([1 / key_size, key_size**-0.5]).repeat_interleave(key_heads)
         self.qk_norm = weights.array(lengths[:, None].expand(-1, key_size))
         gates = [weights.take(f"in_proj_{name}.weight", heads, hidden) for name in "ba"]
-        self.gates = self.backend.linear(stack(gates), in_floats=True)
+        self.gates = self.backend.linear(torch.cat(gates), in_floats=True)
         rate, bias = weights.take("A_log", heads).float().exp(), weights.take("dt_bias", heads)
         self.decay_parameters = weights.floats(torch.stack([rate, bias.float()]))
         self.norm = weights.vector("norm.weight", config.linear_value_head_dim)
@@ -157,16 +158,16 @@ def gated_attention(config: Any, shape: ModelShape, weights: Weights) -> Attenti
     first, second, still = torch.arange(size).tensor_split([half, 2 * half])
     order = torch.cat([first, still[::2], second, still[1::2]])
 
-    def qkv_and_gate(kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
-        """Of the weights, or of the biases. In `q_proj`, each head is followed by its gate."""
-        q = weights.take(f"q_proj.{kind}", 2 * shape.heads * size, *inputs)
-        q, gate = q.unflatten(0, (-1, 2, size)).unbind(1)
-        k, v = (weights.take(f"{x}_proj.{kind}", shape.kv_heads * size, *inputs) for x in "kv")
-        q, k = (x[:, order].flatten(0, 1) for x in (q, k.unflatten(0, (-1, size))))
-        return stack([q, k, v]), gate.flatten(0, 1)
-
-    qkv, gate = qkv_and_gate("weight", hidden)
-    qkv_bias, gate_bias = qkv_and_gate("bias") if has_bias else (None, None)
+    # In `q_proj`, each head is followed by its gate.
+    q_rows, gate_rows = torch.arange(2 * shape.heads * size).view(-1, 2, size).unbind(1)
+    q_rows, gate_rows = q_rows[:, order].flatten(), gate_rows.flatten()
+    k_rows = torch.arange(shape.kv_heads * size).view(-1, size)[:, order].flatten()
+    heights = {"q_proj": 2 * len(q_rows), "k_proj": len(k_rows), "v_proj": len(k_rows)}
+    q, k, v = (weights.take_matrix(f"{name}.weight", n, hidden) for name, n in heights.items())
+    qkv, gate, qkv_bias, gate_bias = stack([q[q_rows], k[k_rows], v]), q[gate_rows], None, None
+    if has_bias:
+        q, k, v = (weights.take(f"{name}.bias", n) for name, n in heights.items())
+        qkv_bias, gate_bias = torch.cat([q[q_rows], k[k_rows], v]), q[gate_rows]
     # RoPE's scale is for the dimensions that turn, so it goes into their norms' weights.
     scales = torch.where(torch.arange(size) < 2 * half, rope_scale, 1.0)
     q_norm, k_norm = ((norm_weight(weights, f"{x}_norm", size) * scales)[order] for x in "qk")

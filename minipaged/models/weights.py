@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from minipaged_kernels import Array, Backend, Linear
+from minipaged_kernels.matrices import Matrix, are_equal, stack
 
 
 class NamedTensors(Protocol):
     """The part of a checkpoint that a definition reads."""
 
     def __contains__(self, name: str) -> bool: ...
-    def take(self, name: str) -> Tensor: ...
+    def take(self, name: str) -> Matrix: ...
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,7 @@ class Weights:
         """One layer from the named matrices, stacked. `outputs` gives the height of each."""
         matrices = [self._matrix(name, size, inputs) for name, size in outputs.items()]
         biases = [self._bias(name, size) for name, size in outputs.items() if bias]
-        weight = stack(matrices) if len(matrices) > 1 else matrices[0]
-        return self.backend.linear(weight, torch.cat(biases) if bias else None)
+        return self.backend.linear(stack(matrices), torch.cat(biases) if bias else None)
 
     def conv1d(self, name: str, outputs: int, inputs: int) -> Linear:
         """GPT-2's linear layer, which is stored transposed."""
@@ -79,36 +78,35 @@ class Weights:
             names = [name for name in names if f"{name}.weight" in self.checkpoint] or names
         matrices = [self._matrix(name, config.vocab_size, config.hidden_size) for name in names]
         embedding = self.backend.linear(matrices[0])
-        is_tied = len(matrices) == 1 or torch.equal(*matrices)
+        is_tied = len(matrices) == 1 or are_equal(*matrices)
         return embedding, embedding if is_tied else self.backend.linear(matrices[1])
 
-    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Tensor:
+    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Matrix:
         """[outputs, inputs], however it is stored."""
         if is_transposed:
-            return self.take(f"{name}.weight", inputs, outputs).T
-        return self.take(f"{name}.weight", outputs, inputs)
+            return self.take_matrix(f"{name}.weight", inputs, outputs).T
+        return self.take_matrix(f"{name}.weight", outputs, inputs)
 
     def _bias(self, name: str, outputs: int) -> Tensor:
         return self.take(f"{name}.bias", outputs)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self.take_matrix(name, *shape)
+        return tensor if isinstance(tensor, Tensor) else tensor.float()
+
+    def take_matrix(self, name: str, *shape: int) -> Matrix:
+        """For a linear layer. A GGUF file's stays quantised, if the back end can multiply that."""
         name = self.prefix + name
         tensor = self.checkpoint.take(name)
         if tensor.shape != shape:
             raise ValueError(f"Tensor {name!r} is {tuple(tensor.shape)}; the config says {shape}.")
         refuse_if_quantised(name, tensor)  # biases too
-        return tensor
+        if isinstance(tensor, Tensor) or self.backend.keeps_quantized:
+            return tensor
+        return tensor.float()
 
 
-def stack(matrices: list[Tensor]) -> Tensor:
-    """As `torch.cat`, which on a CPU wakes threads that then spin for as long as loading lasts."""
-    dtype = matrices[0].dtype
-    if not all(each.is_cpu and each.dtype == dtype for each in matrices):
-        return torch.cat(matrices)
-    as_bytes = [each.contiguous().view(torch.uint8).numpy() for each in matrices]
-    return torch.from_numpy(np.concatenate(as_bytes)).view(dtype)
-
-
-def refuse_if_quantised(name: str, tensor: Tensor) -> None:
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
+def refuse_if_quantised(name: str, tensor: Matrix) -> None:
+    """Plain integers, or 8-bit floats, would need scales that we know nothing of."""
+    if isinstance(tensor, Tensor) and (not tensor.is_floating_point() or tensor.element_size() < 2):
         raise ValueError(f"Tensor {name!r} is {tensor.dtype}: quantisation is not supported.")

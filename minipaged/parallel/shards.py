@@ -31,6 +31,7 @@ from minipaged.models.splits import (
 )
 from minipaged.models.weights import Weights
 from minipaged_kernels import Array, Backend, Linear
+from minipaged_kernels.matrices import Matrix
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Share:
         """How many of these query heads, or KV heads, are this rank's."""
         return heads // self.shape.kv_heads * len(self.of(self.shape.kv_heads))
 
-    def cut(self, tensor: Tensor, axis: int, by: By) -> Tensor:
+    def cut(self, tensor: Matrix, axis: int, by: By) -> Matrix:
         pieces = self.shape.kv_heads if by == "heads" else tensor.shape[axis]
         mine, width = self.of(pieces), tensor.shape[axis] // pieces
         return tensor.narrow(axis, mine.start * width, len(mine) * width)
@@ -110,11 +111,11 @@ class ShardedWeights(Weights):
         self.checkpoint.take("lm_head.weight")  # and drop it: only rank 0 computes logits
         return embedding, embedding
 
-    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Tensor:
+    def _matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Matrix:
         whole = super()._matrix(name, outputs, inputs, is_transposed)
         match self._split(name):
             case ColumnParallel() as split:
-                return self._own_outputs(whole, split)
+                return whole[self._own_outputs(outputs, split)]
             case RowParallel(by):
                 return self.share.cut(whole, axis=1, by=by)
             case Replicated():
@@ -125,14 +126,15 @@ class ShardedWeights(Weights):
     def _bias(self, name: str, outputs: int) -> Tensor:
         whole, split = super()._bias(name, outputs), self._split(name)
         if isinstance(split, ColumnParallel):
-            return self._own_outputs(whole, split)
+            return whole[self._own_outputs(outputs, split)]
         if isinstance(split, RowParallel) and self.share.rank > 0:
             return torch.zeros_like(whole)  # or the all-reduce would add it once for each rank
         return whole
 
-    def _own_outputs(self, whole: Tensor, split: ColumnParallel) -> Tensor:
-        parts = [self.share.cut(part, axis=0, by=split.by) for part in whole.chunk(split.fused)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def _own_outputs(self, outputs: int, split: ColumnParallel) -> Tensor:
+        """The numbers of this rank's rows."""
+        rows = torch.arange(outputs).view(split.fused, -1)
+        return torch.as_tensor(self.share.cut(rows, axis=1, by=split.by)).flatten()
 
     def _with_all_reduce(self, names: list[str], part: Linear) -> Linear:
         is_partial = any(isinstance(self._split(name), RowParallel) for name in names)

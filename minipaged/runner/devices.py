@@ -10,6 +10,7 @@ from minipaged import checks
 from minipaged.checks import summarise
 from minipaged.config import EngineConfig
 from minipaged.loading.gc_pause import collector_paused
+from minipaged.loading.pretrained import Pretrained
 from minipaged.models.base import ModelShape
 from minipaged_kernels import Backend
 from minipaged_kernels.gpu import AMPERE, TURING, has_triton, is_older_than, use_interpreter
@@ -90,11 +91,20 @@ def choose_dtype(config: EngineConfig, device: torch.device, model_config: Any) 
     return dtype
 
 
-def choose_kv_dtype(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def keeps_quantized(config: EngineConfig, device: torch.device, pretrained: Pretrained) -> bool:
+    """Whether a GGUF file's matrices are multiplied as they are stored, or first become floats."""
+    has_kernels = device.type == "cpu" and config.attention_backend != "triton"
+    wants_exact_values = config.dtype == "float32" and not config.quantization
+    return pretrained.is_quantized and has_kernels and not wants_exact_values
+
+
+def choose_kv_dtype(
+    config: EngineConfig, device: torch.device, dtype: torch.dtype, keeps_quantized: bool = False
+) -> torch.dtype:
     if config.kv_cache_dtype != "auto":
         return getattr(torch, config.kv_cache_dtype)
     if dtype == torch.float32:
-        return torch.float16 if config.quantization else dtype
+        return torch.float16 if config.quantization or keeps_quantized else dtype
     # Our CPU kernels widen K/V to float32, so float16's three more bits of precision are free.
     return torch.float16 if uses_cpu_kernels(config, device) else dtype
 
@@ -104,12 +114,16 @@ def uses_cpu_kernels(config: EngineConfig, device: torch.device) -> bool:
 
 
 def choose_backend(
-    config: EngineConfig, device: torch.device, dtype: torch.dtype, shape: ModelShape
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: ModelShape,
+    keeps_quantized: bool = False,
 ) -> Backend:
     wanted = config.attention_backend
-    kv_dtype = choose_kv_dtype(config, device, dtype)
+    kv_dtype = choose_kv_dtype(config, device, dtype, keeps_quantized)
     if wanted == "reference":
-        return ReferenceBackend(device, dtype, kv_dtype, quantized=bool(config.quantization))
+        return ReferenceBackend(device, dtype, kv_dtype, bool(config.quantization), keeps_quantized)
     if device.type == "cpu" and wanted != "triton":
         return _cpu_backend(config, dtype, kv_dtype)
     try:

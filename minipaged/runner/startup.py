@@ -12,7 +12,7 @@ from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.models.base import Model, experts_per_token
-from minipaged.runner.devices import choose_backend, choose_dtype, fall_back
+from minipaged.runner.devices import choose_backend, choose_dtype, fall_back, keeps_quantized
 from minipaged.runner.graphs import GraphRunner, on_device
 from minipaged.runner.hybrid import make_runner
 from minipaged.runner.placement import place_layers
@@ -41,7 +41,8 @@ def start_runner(
     """
     dtype = choose_dtype(config, device, pretrained.config)
     with on_device(device):
-        backend = choose_backend(config, device, dtype, pretrained.shape)
+        as_stored = keeps_quantized(config, device, pretrained)
+        backend = choose_backend(config, device, dtype, pretrained.shape, as_stored)
         try:
             if device.type == "cpu":
                 if isinstance(pretrained.origin, Source):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minipaged.loading.gc_pause import collector_paused
-from minipaged.models.weights import stack
+from minipaged_kernels.matrices import stack
 from support.harness import run_python
 
 COMMAND = """

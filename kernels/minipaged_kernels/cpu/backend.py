@@ -50,6 +50,7 @@ class CpuBackend:
     has_own_matmul = True
     needs_warm_up = True
     replays_everything = True
+    keeps_quantized = False
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from minipaged.models.weights import stack
+from minipaged_kernels.matrices import concatenate
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -65,7 +65,7 @@ def read_each(tensor: Tensor) -> Iterator[Tensor]:
         case (aten.stack.default, (inputs,) | (inputs, 0)):
             parts = (read(each) for each in inputs)
         case (aten.cat.default, (inputs, 1)):  # with `torch.cat`, the heap would fragment
-            parts = (stack(list(row)) for row in zip(*map(read_each, inputs), strict=True))
+            parts = (concatenate(list(row)) for row in zip(*map(read_each, inputs), strict=True))
         case _:
             parts = (each for each in read(tensor))
     return (part.to(tensor.dtype) for part in parts)  # an adapter may have widened only some
