@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from minipaged_kernels.matrices import Stacked
+from minipaged_kernels.matrices import Matrix, Stacked
 
 # What a back end computes on: a tensor, or on the CPU path a NumPy array, where converting at
 # every operation would take a sixth of a decode step. Models only pass these along.
@@ -244,6 +244,6 @@ class Backend(Protocol):
         """[tokens, experts] -> the int64 chosen and their float32 weights, [tokens, top_k]."""
 
     def experts(
-        self, matrices: Iterable[tuple[Stacked, Stacked]], count: int, activation: Activation
+        self, matrices: Iterable[tuple[Stacked, Matrix]], count: int, activation: Activation
     ) -> Experts:
         """Copy `count` experts in turn: gate above up [2 * inner, hidden], and down."""

@@ -45,9 +45,10 @@ class QuantizedLinear:
         self.integers, self.scales = quantize(weight, WEIGHT_SCALE_DTYPE)
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, limits_pairs: bool = False) -> Tensor:
         weight = dequantize(self.integers, self.scales, self.inputs)
-        return F.linear(dequantize(*quantize(x), self.inputs), weight, self.bias).to(self.dtype)
+        rounded = dequantize(*quantize(x, limits_pairs=limits_pairs), self.inputs)
+        return F.linear(rounded, weight, self.bias).to(self.dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
         return dequantize(self.integers[ids], self.scales[ids], self.inputs).to(self.dtype)

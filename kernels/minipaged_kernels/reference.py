@@ -13,7 +13,7 @@ from torch import Tensor
 from minipaged_kernels import recurrent
 from minipaged_kernels.experts import LoopedExperts, route
 from minipaged_kernels.interface import Activation, Batch, Draw, Experts, Graphs, KVCache, Linear
-from minipaged_kernels.matrices import QuantizedMatrix, Stacked, StackedLinear
+from minipaged_kernels.matrices import Matrix, QuantizedMatrix, Stacked, StackedLinear
 from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 
 QUERIES_AT_ONCE = 128  # the scores of a whole long prompt would take gigabytes
@@ -224,7 +224,7 @@ class ReferenceBackend:
     route = staticmethod(route)
 
     def experts(
-        self, matrices: Iterable[tuple[Stacked, Stacked]], count: int, activation: Activation
+        self, matrices: Iterable[tuple[Stacked, Matrix]], count: int, activation: Activation
     ) -> Experts:
         layers = [(self.linear(gate_up), self.linear(down)) for gate_up, down in matrices]
         return LoopedExperts(layers, partial(self.activate, activation=activation, gated=True))

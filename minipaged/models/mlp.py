@@ -9,7 +9,7 @@ from torch import Tensor
 from minipaged import checks
 from minipaged.models.weights import Weights
 from minipaged_kernels import Activation, Array, Routing
-from minipaged_kernels.matrices import Stacked, stack
+from minipaged_kernels.matrices import Matrix, Stacked, stack
 
 
 class Names(NamedTuple):
@@ -68,7 +68,7 @@ class MixtureOfExperts:
 
 def expert_matrices(
     weights: Weights, count: int, shape: MLPShape
-) -> Iterator[tuple[Stacked, Stacked]]:
+) -> Iterator[tuple[Stacked, Matrix]]:
     """A checkpoint has either two tensors for all the experts, or three for each."""
     hidden, inner, _, names = shape
     if "gate_up_proj" in weights:

@@ -125,7 +125,7 @@ def choose_backend(
     if wanted == "reference":
         return ReferenceBackend(device, dtype, kv_dtype, bool(config.quantization), keeps_quantized)
     if device.type == "cpu" and wanted != "triton":
-        return _cpu_backend(config, dtype, kv_dtype)
+        return _cpu_backend(config, dtype, kv_dtype, keeps_quantized)
     try:
         if wanted == "auto" and is_older_than(TURING, device):  # a failed compile can abort us
             raise RuntimeError("they need compute capability 7.5 and up")
@@ -142,7 +142,9 @@ def choose_backend(
         return ReferenceBackend(device, dtype, kv_dtype)
 
 
-def _cpu_backend(config: EngineConfig, dtype: torch.dtype, kv_dtype: torch.dtype) -> Backend:
+def _cpu_backend(
+    config: EngineConfig, dtype: torch.dtype, kv_dtype: torch.dtype, keeps_quantized: bool
+) -> Backend:
     with collector_paused():
         from minipaged_kernels.cpu import CpuBackend
         from minipaged_kernels.cpu.self_check import choose_layer
@@ -152,4 +154,6 @@ def _cpu_backend(config: EngineConfig, dtype: torch.dtype, kv_dtype: torch.dtype
         if config.kv_cache_dtype == "float16":
             fall_back("This processor cannot convert float16", "Using a bfloat16 cache")
         kv_dtype = torch.bfloat16
-    return CpuBackend(dtype, kv_dtype, choose_layer(dtype, bool(config.quantization), fall_back))
+    layer = choose_layer(dtype, bool(config.quantization), fall_back)
+    gguf_layer = choose_layer(dtype, True, fall_back) if keeps_quantized else None
+    return CpuBackend(dtype, kv_dtype, layer, gguf_layer)

@@ -49,7 +49,7 @@ print(matmul.serial.inspect_asm(signature))
 """
 
 IMITATE_VNNI = """
-from minipaged_kernels.cpu import int8, products, self_check
+from minipaged_kernels.cpu import products, quantized, self_check
 
 def unsigned_by_signed(b, x, w, sums):
     for shift in (24, 16, 8, 0):
@@ -58,7 +58,7 @@ def unsigned_by_signed(b, x, w, sums):
     return sums
 
 products.INT8 = products.Product("an imitation", unsigned_by_signed, weight_offset=128)
-self_check.check_layer(int8.Int8Linear)
+self_check.check_layer(quantized.IntegerLinear)
 """
 
 AVX2 = "+avx,+avx2,+fma,+f16c"

@@ -10,8 +10,8 @@ from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels.cpu import CpuBackend, formats, products, record, self_check
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
-from minipaged_kernels.cpu.int8 import Int8Linear, PlainInt8Linear
 from minipaged_kernels.cpu.linear import Float32Linear, stagger
+from minipaged_kernels.cpu.quantized import IntegerLinear, PlainIntegerLinear
 from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 from minipaged_kernels.reference import ReferenceBackend
 from support import kernel_checks as checks
@@ -43,8 +43,11 @@ def test_quantising_by_hand():
 def test_int8_products(outputs, inputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-    ops, rounded = CpuBackend(layer=Int8Linear), in_int8(weight, torch.bfloat16)
-    layer, plain = ops.linear(weight, bias), CpuBackend(layer=PlainInt8Linear).linear(weight, bias)
+    ops, rounded = CpuBackend(layer=IntegerLinear), in_int8(weight, torch.bfloat16)
+    layer, plain = (
+        ops.linear(weight, bias),
+        CpuBackend(layer=PlainIntegerLinear).linear(weight, bias),
+    )
     reference = QuantizedLinear(weight, bias, torch.float32)
     for rows in ROWS:
         x = torch.randn(rows, inputs)
@@ -60,7 +63,7 @@ def test_int8_products(outputs, inputs):
 @pytest.mark.parametrize("rows", [1, 7])
 def test_the_largest_integers_do_not_saturate(rows):
     signs = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [1.0, 1.0, -1.0, -1.0] * 16])
-    layer = CpuBackend(layer=Int8Linear).linear(127 * signs)
+    layer = CpuBackend(layer=IntegerLinear).linear(127 * signs)
     for sign in signs:
         x = 127 * sign.expand(rows, 64).contiguous()
         assert torch.equal(torch.as_tensor(layer(x.numpy())), x @ (127 * signs).T)
@@ -72,12 +75,12 @@ def test_int8_with_zeros_and_with_rows_of_very_different_sizes():
     sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e6]).repeat_interleave(7)
     weight, x = torch.randn(35, 70) * sizes[:, None], torch.randn(4, 70)
     weight[:, 32:64] = x[0] = x[1, :32] = 0
-    out = torch.as_tensor(CpuBackend(layer=Int8Linear).linear(weight)(x.numpy()))
+    out = torch.as_tensor(CpuBackend(layer=IntegerLinear).linear(weight)(x.numpy()))
     assert ((out - x @ weight.T).abs() <= 0.2 * sizes).all()
     assert not out[0].any()
 
 
-@pytest.mark.parametrize("layer", [Int8Linear, Bfloat16Linear])
+@pytest.mark.parametrize("layer", [IntegerLinear, Bfloat16Linear])
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
 def test_a_broken_row_stays_broken_and_harms_no_other(layer, broken):
     x = torch.ones(3, 40)
@@ -88,7 +91,7 @@ def test_a_broken_row_stays_broken_and_harms_no_other(layer, broken):
 
 @pytest.mark.parametrize("rows", [2, 13, 125])
 @pytest.mark.parametrize(
-    ("layer", "inputs"), [(Float32Linear, 1024), (Bfloat16Linear, 2048), (Int8Linear, 16384)]
+    ("layer", "inputs"), [(Float32Linear, 1024), (Bfloat16Linear, 2048), (IntegerLinear, 16384)]
 )
 def test_staggered_rows_keep_their_bits_and_are_replayed(layer, inputs, rows):
     torch.manual_seed(0)
@@ -115,7 +118,7 @@ def test_bfloat16_products(outputs, inputs):
     assert torch.equal(torch.as_tensor(layer.lookup(ids.numpy())), rounded[ids].float())
 
 
-@pytest.mark.parametrize("layer", [Float32Linear, Bfloat16Linear, Int8Linear])
+@pytest.mark.parametrize("layer", [Float32Linear, Bfloat16Linear, IntegerLinear])
 @pytest.mark.parametrize("shape", [(64, 96), (64, 1), (77, 131)], ids=str)
 def test_a_matrix_may_lie_any_way_in_memory(layer, shape):
     """GPT-2's are transposed, and a rank's share may be some columns of a wider matrix."""
@@ -152,7 +155,7 @@ def test_a_value_too_large_for_float16_becomes_its_largest(backend):
 @pytest.mark.parametrize("fault", [lambda out: out * 1.001, lambda out: 1 / 0])
 @pytest.mark.parametrize(
     ("quantized", "special", "plain"),
-    [(True, Int8Linear, PlainInt8Linear), (False, Bfloat16Linear, Float32Linear)],
+    [(True, IntegerLinear, PlainIntegerLinear), (False, Bfloat16Linear, Float32Linear)],
 )
 def test_an_instruction_that_fails_its_check_is_not_used(
     quantized, special, plain, fault, monkeypatch

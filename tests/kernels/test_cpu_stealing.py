@@ -10,8 +10,8 @@ import torch
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels.cpu import CpuBackend, backend, jit, linear
-from minipaged_kernels.cpu.int8 import Int8Linear
 from minipaged_kernels.cpu.linear import Float32Linear
+from minipaged_kernels.cpu.quantized import IntegerLinear
 from minipaged_kernels.cpu.stealing import nothing_taken, share, take
 from minipaged_kernels.cpu.vector import address, atomic_add
 from support.harness import run_python
@@ -90,7 +90,7 @@ def run_kernels(monkeypatch, threads, layer=Float32Linear):
     return [result.tobytes() for result in results]
 
 
-@pytest.mark.parametrize("layer", [Float32Linear, Int8Linear])
+@pytest.mark.parametrize("layer", [Float32Linear, IntegerLinear])
 def test_any_number_of_threads_gives_the_same_bits(layer, monkeypatch):
     alone = run_kernels(monkeypatch, 1, layer)
     for threads in (2, 3, 5, 64):

@@ -16,7 +16,7 @@ from minipaged.models.bridge.model import KernelLinear
 from minipaged.parity import load_reference
 from minipaged.runner.devices import FallbackWarning
 from minipaged_kernels.cpu import self_check, target
-from minipaged_kernels.cpu.int8 import PlainInt8Linear
+from minipaged_kernels.cpu.quantized import PlainIntegerLinear
 from support.harness import CHEAPER_FORMATS, greedy_with_logits, harsh_llm
 from support.tiny import FAMILIES, OTHERS, random_ids, tiny_model
 
@@ -134,7 +134,7 @@ def test_after_a_failed_check_the_logits_are_the_same(monkeypatch):
     monkeypatch.setattr(self_check, "TOLERANCE", -1)
     with pytest.warns(FallbackWarning, match="failed its check"):
         llm = harsh_llm(model, quantization="int8")
-    assert llm.engine.runner.backend.layer is PlainInt8Linear
+    assert llm.engine.runner.backend.layer is PlainIntegerLinear
     assert torch.equal(logits(llm), expected)
 
 

@@ -12,9 +12,9 @@ from minipaged_kernels.cpu import elementwise, formats, recurrent, rowwise
 from minipaged_kernels.cpu.attention import paged_attention
 from minipaged_kernels.cpu.buffers import Arena, aligned_empty, keep_freed_memory
 from minipaged_kernels.cpu.experts import PackedExperts, route
-from minipaged_kernels.cpu.int8 import Int8Linear
 from minipaged_kernels.cpu.jit import record, thread_count
-from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
+from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear, join_columns
+from minipaged_kernels.cpu.quantized import IntegerLinear
 from minipaged_kernels.cpu.sample import mask_logits, penalise, sample
 from minipaged_kernels.interface import (
     Activation,
@@ -27,6 +27,7 @@ from minipaged_kernels.interface import (
     Routing,
     StateCache,
 )
+from minipaged_kernels.matrices import Matrix, QuantizedMatrix, Stacked, StackedLinear
 
 # Empty arrays rather than None, so that one compiled kernel serves both cases.
 _NO_BIAS = np.empty(0, np.float32)
@@ -50,17 +51,19 @@ class CpuBackend:
     has_own_matmul = True
     needs_warm_up = True
     replays_everything = True
-    keeps_quantized = False
 
     def __init__(
         self,
         weight_dtype: torch.dtype = torch.float32,
         kv_dtype: torch.dtype = torch.float32,
-        layer: type[PackedLinear] = Float32Linear,
+        layer: type[PackedLinear] = Float32Linear,  # for matrices of floats
+        gguf_layer: type[PackedLinear] | None = None,  # for those that are already quantised
     ) -> None:
-        self.weight_dtype, self.kv_dtype, self.layer = weight_dtype, kv_dtype, layer
-        self.quantized = issubclass(layer, Int8Linear)
-        self.is_exact = weight_dtype == kv_dtype == torch.float32 and layer is Float32Linear
+        self.weight_dtype, self.kv_dtype = weight_dtype, kv_dtype
+        self.layer, self.gguf_layer = layer, gguf_layer
+        self.quantized, self.keeps_quantized = issubclass(layer, IntegerLinear), bool(gguf_layer)
+        is_float32 = weight_dtype == kv_dtype == torch.float32 and layer is Float32Linear
+        self.is_exact = is_float32 and not gguf_layer
         self.arena = Arena()
         self.threads = thread_count()
         keep_freed_memory()
@@ -74,12 +77,19 @@ class CpuBackend:
     def array(self, data: Tensor | ndarray) -> ndarray:
         return np.ascontiguousarray(data)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, in_floats: bool = False) -> Linear:
+    def linear(
+        self, weight: Stacked, bias: Tensor | None = None, in_floats: bool = False
+    ) -> Linear:
+        if isinstance(weight, list):
+            return StackedLinear(weight, bias, self.linear, join_columns)
         if in_floats:
             return Float32Linear(weight, bias, self.arena)
         return self._pack(weight, self.arena, bias)
 
-    def _pack(self, weight: Tensor, arena: Arena, bias: Tensor | None = None) -> PackedLinear:
+    def _pack(self, weight: Matrix, arena: Arena, bias: Tensor | None = None) -> PackedLinear:
+        if isinstance(weight, QuantizedMatrix):
+            assert self.gguf_layer
+            return self.gguf_layer(weight, bias, arena)
         if self.weight_dtype != torch.float32:
             weight = weight.to(self.weight_dtype)
         return self.layer(weight, bias, arena)
@@ -210,7 +220,7 @@ class CpuBackend:
         return chosen, weights
 
     def experts(
-        self, matrices: Iterable[tuple[Tensor, Tensor]], count: int, activation: Activation
+        self, matrices: Iterable[tuple[Stacked, Matrix]], count: int, activation: Activation
     ) -> Experts:
         activate = partial(self.activate, activation=activation, gated=True)
         return PackedExperts(matrices, count, self._pack, self.arena, activate)

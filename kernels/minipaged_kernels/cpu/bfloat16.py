@@ -8,16 +8,16 @@ from torch import Tensor
 
 from minipaged_kernels.cpu import formats
 from minipaged_kernels.cpu.jit import FEW_ROWS, kernel
-from minipaged_kernels.cpu.linear import PackedLinear, as_format
+from minipaged_kernels.cpu.linear import Float32Linear, as_format
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.vector import address, narrow
 
 
-class Bfloat16Linear(PackedLinear):
+class Bfloat16Linear(Float32Linear):
     """Weights and inputs are rounded to bfloat16. Sums and outputs are float32."""
 
     def pack(self, rows: Tensor) -> np.ndarray:
-        pairs = F.pad(rows.to(torch.bfloat16), (0, self.inputs % 2))
+        pairs = F.pad(rows.to(torch.bfloat16), (0, self.inputs % 2)).unflatten(0, (-1, WIDTH))
         return as_format(pairs, formats.BFLOAT16_PAIRS).swapaxes(1, 2)
 
     def prepare(self, x: np.ndarray) -> np.ndarray:

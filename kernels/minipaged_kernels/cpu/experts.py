@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numba import prange
 from numpy.typing import DTypeLike
-from torch import Tensor
 
-from minipaged_kernels.cpu.buffers import CACHE_LINE, Arena
-from minipaged_kernels.cpu.grouped_matmul import grouped_matmul
-from minipaged_kernels.cpu.jit import ALWAYS, FEW_ROWS, kernel, thread_count
-from minipaged_kernels.cpu.linear import PackedLinear, stagger, without_padding
+from minipaged_kernels.cpu.buffers import Arena
+from minipaged_kernels.cpu.jit import ALWAYS, FEW_ROWS, kernel
+from minipaged_kernels.cpu.linear import PackedLinear, join_columns, without_padding
 from minipaged_kernels.experts import SIGMOID_EPS
+from minipaged_kernels.matrices import Matrix, Stacked
 
-Pack = Callable[[Tensor, Arena], PackedLinear]
+Pack = Callable[[Matrix, Arena], PackedLinear]
 
 
 class Stack(Arena):
@@ -26,13 +25,13 @@ class Stack(Arena):
     To each layer that is packed, it is the arena: it hands out that expert's place.
     """
 
-    first: PackedLinear  # all are alike, so it prepares the rows for every one
+    first: PackedLinear  # all are alike, so it multiplies for every one
 
     def __init__(self, count: int, arena: Arena) -> None:
         super().__init__()
         self.count, self.arena, self.filled = count, arena, 0
 
-    def append(self, matrix: Tensor, pack: Pack) -> None:
+    def append(self, matrix: Matrix, pack: Pack) -> None:
         layer = pack(matrix, self)
         self.first, self.filled = self.first if self.filled else layer, self.filled + 1
 
@@ -43,39 +42,39 @@ class Stack(Arena):
             raise ValueError("The experts of one layer differ in their shape or their dtype.")
         return self.panels[self.filled]
 
-    def multiply(self, prepared: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def multiply(self, x: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Rows `starts[e]` to `starts[e + 1]` go through expert e."""
-        first = self.first
-        out = np.empty((len(prepared), len(first.bias)), np.float32)
-        grouped_matmul(self.panels, first.bias, prepared, starts, out, thread_count())
-        return without_padding(out, first.outputs)
+        out = np.empty((len(x), len(self.first.bias)), np.float32)
+        self.first.multiply_grouped(self.panels, x, starts, out)
+        return without_padding(out, self.first.outputs)
 
 
 class PackedExperts:
     def __init__(
         self,
-        matrices: Iterable[tuple[Tensor, Tensor]],
+        matrices: Iterable[tuple[Stacked, Matrix]],
         count: int,
         pack: Pack,
         arena: Arena,
         activate: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        self.gate_up, self.down, self.activate = Stack(count, arena), Stack(count, arena), activate
+        self.gate_up: list[Stack] = []  # two, if gate and up are quantised differently
+        self.down, self.activate = Stack(count, arena), activate
         for gate_up, down in matrices:
-            self.gate_up.append(gate_up, pack)
+            parts = gate_up if isinstance(gate_up, list) else [gate_up]
+            self.gate_up = self.gate_up or [Stack(count, arena) for _ in parts]
+            for stack, part in zip(self.gate_up, parts, strict=True):
+                stack.append(part, pack)
             self.down.append(down, pack)
 
     def __call__(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
         starts, places = np.empty(self.down.count + 1, np.int64), np.empty(chosen.shape, np.int64)
         sort_by_expert(chosen, starts, places)
-        prepared = self.gate_up.first.prepare(x)
-        # A cache line more, for the reason that `stagger` gives.
-        rows = np.empty((chosen.size, prepared.shape[1] + CACHE_LINE // 4), np.float32)
-        scatter_rows(prepared, places, rows)
-        inner = self.activate(self.gate_up.multiply(rows, starts))
-        outputs = self.down.multiply(stagger(self.down.first.prepare(inner)), starts)
+        rows = np.empty((chosen.size, x.shape[1]), np.float32)
+        scatter_rows(x, places, rows)
+        inner = self.activate(join_columns([each.multiply(rows, starts) for each in self.gate_up]))
         out = np.empty(x.shape, np.float32)
-        combine(places, weights, outputs, out)
+        combine(places, weights, self.down.multiply(inner, starts), out)
         return out
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from minipaged_kernels.cpu.llvm import INT, floats, integers, join
-from minipaged_kernels.cpu.target import WIDTH
+from minipaged_kernels.cpu.llvm import INT, floats, integers, join, load_as
+from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
 
 # These widen to float32, exactly, as they are loaded.
 FLOAT16 = np.dtype(np.int16)
@@ -26,18 +26,18 @@ LARGEST_FLOAT16 = 65504.0
 
 
 def read(b: Any, dtype: np.dtype, pointer: Any, lanes: int) -> Any:
+    if dtype == FLOAT16 and not CONVERTS_FLOAT16:  # right for any finite number
+        words = b.sext(load_as(b, pointer, integers(16, lanes)), integers(32, lanes))
+        moved = b.and_(b.shl(words, words.type(13)), words.type(~0x70000000))
+        return b.fmul(b.bitcast(moved, floats(lanes)), floats(lanes)(2.0 ** (127 - 15)))
     if dtype == FLOAT16:
-        return b.fpext(_load(b, pointer, ir.VectorType(ir.HalfType(), lanes)), floats(lanes))
+        return b.fpext(load_as(b, pointer, ir.VectorType(ir.HalfType(), lanes)), floats(lanes))
     if dtype == BFLOAT16:  # it is the top half of a float32
-        words = b.zext(_load(b, pointer, integers(16, lanes)), integers(32, lanes))
+        words = b.zext(load_as(b, pointer, integers(16, lanes)), integers(32, lanes))
         return b.bitcast(b.shl(words, words.type(16)), floats(lanes))
     if dtype == BFLOAT16_HALVES:
-        return read_halves(b, pointer)
-    return _load(b, pointer, floats(lanes))
-
-
-def read_halves(b: Any, pointer: Any) -> Any:
-    return join(b, widen_halves(b, _load(b, pointer, integers(32, WIDTH // 2))))
+        return join(b, widen_halves(b, load_as(b, pointer, integers(32, WIDTH // 2))))
+    return load_as(b, pointer, floats(lanes))
 
 
 def widen_halves(b: Any, words: Any) -> list[Any]:
@@ -61,7 +61,3 @@ def narrow(b: Any, dtype: np.dtype, x: Any) -> Any:
         rounded = b.lshr(b.add(bits, b.add(is_odd, INT(0x7FFF))), INT(16))
         return b.trunc(b.select(b.fcmp_unordered("uno", x, x), INT(0x7FC0), rounded), short)
     return x
-
-
-def _load(b: Any, pointer: Any, kind: Any) -> Any:
-    return b.load(b.bitcast(pointer, kind.as_pointer()), align=1, typ=kind)

@@ -5,16 +5,14 @@ from numba import prange
 
 from minipaged_kernels.cpu.jit import inline, kernel
 from minipaged_kernels.cpu.matmul import (
-    INT8_TILE_ROWS,
     LOOK_AHEAD,
     STREAMS,
     just_ahead,
-    multiply_panel,
     side_by_side,
 )
 from minipaged_kernels.cpu.stealing import nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
-from minipaged_kernels.cpu.tile import TILE_ROWS
+from minipaged_kernels.cpu.tile import TILE_ROWS, multiply
 from minipaged_kernels.cpu.vector import address, as_bytes
 
 
@@ -41,7 +39,6 @@ def _tasks(
     experts, count, depth, step = panels.shape
     _, panel_bytes, step_bytes, _ = panels.strides
     outputs, run = out.shape[1], (count + STREAMS - 1) // STREAMS
-    tile_rows = INT8_TILE_ROWS if panels.itemsize == 1 else TILE_ROWS
     chosen = [expert for expert in range(experts) if starts[expert] < starts[expert + 1]]
     start_of_sums = address(zeros), np.int64(0)
     for turn in range(threads):
@@ -72,10 +69,10 @@ def _tasks(
             for index in range(number * STREAMS, min(count, (number + 1) * STREAMS)):
                 panel = weights + index * depth * step
                 upcoming = just_ahead(panel, step_bytes, LOOK_AHEAD)
-                if rows > tile_rows:
+                if rows > TILE_ROWS:
                     p = as_bytes(panel) + panel_bytes
                     upcoming = p, p + panel_bytes // 2, step_bytes // 2
-                multiply_panel(
+                multiply(
                     (result + index * WIDTH, outputs),
                     start_of_sums,
                     (inputs, x.shape[1]),

@@ -37,7 +37,14 @@ INLINE = {**_HELPER, "forceinline": True}
 inline = numba.njit(**INLINE)
 
 # The kernels, and the files whose constants are compiled into them.
-COMPILED_FROM = ("cpu/*.py", "interface.py", "quantization.py", "experts.py")
+COMPILED_FROM = (
+    "cpu/*.py",
+    "interface.py",
+    "quantization.py",
+    "experts.py",
+    "gguf_types.py",
+    "matrices.py",
+)
 
 
 def cache_key(package: Path) -> str:

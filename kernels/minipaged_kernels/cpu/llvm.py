@@ -1,4 +1,4 @@
-"""What `vector.py`, `formats.py` and `products.py` need to emit LLVM instructions.
+"""What the vector type, its formats and its products need to emit LLVM instructions.
 
 Throughout, `b` is LLVM's builder: each of its methods appends one instruction.
 """
@@ -47,6 +47,15 @@ def integers(bits: int, lanes: int) -> Any:
 
 def floats(lanes: int) -> Any:
     return ir.VectorType(ir.FloatType(), lanes)
+
+
+def load_as(b: Any, pointer: Any, kind: Any) -> Any:
+    return b.load(b.bitcast(pointer, kind.as_pointer()), align=1, typ=kind)
+
+
+def broadcast(b: Any, x: Any, lanes: int = WIDTH) -> Any:
+    first = b.insert_element(ir.VectorType(x.type, lanes)(None), x, INT(0))
+    return b.shuffle_vector(first, first, integers(32, lanes)(0))
 
 
 def split(b: Any, vector: Any, lanes: int) -> list[Any]:

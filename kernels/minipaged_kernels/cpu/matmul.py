@@ -1,25 +1,21 @@
-"""Matrix products on packed weights, in any format.
+"""Matrix products on packed weights, in any format of floats.
 
 A matrix is cut into panels of WIDTH outputs: [panel, step along the inputs, that step's weights].
 So the weights lie in the order in which they are read.
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numba import prange
-from numba.extending import overload
 
-from minipaged_kernels.cpu import tile
 from minipaged_kernels.cpu.buffers import CACHE_LINE
-from minipaged_kernels.cpu.jit import INLINE, inline, kernel
+from minipaged_kernels.cpu.jit import inline, kernel
 from minipaged_kernels.cpu.stealing import likely_next, nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
-from minipaged_kernels.cpu.tile import TILE_ROWS, Upcoming, build_multiply, build_tile
+from minipaged_kernels.cpu.tile import TILE_ROWS, Upcoming, build_products, build_tile, multiply
 from minipaged_kernels.cpu.vector import Pointer, address, as_bytes
 
-INT8_TILE_ROWS = TILE_ROWS // 2  # each row has integer sums as well as float ones
 ROWS_PER_PASS = 60  # this many rows of x stay in the L2 cache while the panels go by
 STREAMS = 4  # memory delivers several at once faster than one
 LOOK_AHEAD = 4096  # bytes, over all of a thread's streams
@@ -44,7 +40,6 @@ def _matmul_tasks(
     count, depth, step = panels.shape
     panel_bytes, step_bytes, _ = panels.strides
     rows, outputs = out.shape
-    tile_rows = INT8_TILE_ROWS if panels.itemsize == 1 else TILE_ROWS
     passes = (rows + ROWS_PER_PASS - 1) // ROWS_PER_PASS
     for turn in range(threads):
         owner = (thread + turn) % threads
@@ -58,11 +53,11 @@ def _matmul_tasks(
             height = min(ROWS_PER_PASS, rows - first)
             panel = address(panels) + number * depth * step
             upcoming = just_ahead(panel, step_bytes, LOOK_AHEAD)
-            if height > tile_rows:  # the tiles read this panel in turn, and fetch the next
+            if height > TILE_ROWS:  # the tiles read this panel in turn, and fetch the next
                 following = start + likely_next(task, thread, owner, owned)
                 p = as_bytes(address(panels)) + following * panel_bytes
                 upcoming = p, p + panel_bytes // 2, step_bytes // 2
-            multiply_panel(
+            multiply(
                 (address(out) + first * outputs + number * WIDTH, outputs),
                 (address(bias) + number * WIDTH, np.int64(0)),  # the same for every row
                 (address(x) + first * x.shape[1], x.shape[1]),
@@ -118,21 +113,4 @@ def just_ahead(panel: Pointer, step_bytes: int, distance: int) -> Upcoming:
     return ahead, ahead + CACHE_LINE, step_bytes
 
 
-def _by_format(usual: Any, for_int8: Any) -> Any:
-    """A function that compiles as one of two builds of the tile, by the dtype of `b`."""
-
-    def either(*arguments: Any) -> None:
-        """Only kernels call it."""
-
-    @overload(either, strict=False, jit_options=INLINE)
-    def choose(out: Any, start: Any, a: Any, b: Any, *others: Any) -> Any:
-        return (for_int8 if b[0].dtype.bitwidth == 8 else usual).py_func
-
-    return either
-
-
-multiply_panel = _by_format(tile.multiply, build_multiply(INT8_TILE_ROWS, tile.build_groups))
-side_by_side = _by_format(
-    build_tile(STREAMS, partial(tile.build_products, side_by_side=True)),
-    build_tile(STREAMS, partial(tile.build_groups, side_by_side=True)),
-)
+side_by_side = build_tile(STREAMS, partial(build_products, side_by_side=True))

@@ -27,11 +27,18 @@ class Product(NamedTuple):
     name: str
     build: Build  # on one register's worth of words
     lanes: int = WIDTH
-    weight_offset: int = 0  # added to each weight as it is packed
+    weight_offset: int = 0  # added to each weight of 8 bits as it is packed
+    widen: Callable[[Any, Any, Any], Any] | None = None  # if `build` sums in 16 bits
+    limits_pairs: bool = (
+        False  # beside weights of 8 bits, two neighbours in x add up to 128 at most
+    )
 
     def __call__(self, b: Any, *operands: Any) -> Any:
+        return self.by_register(b, self.build, *operands)
+
+    def by_register(self, b: Any, build: Callable[..., Any], *operands: Any) -> Any:
         pieces = [split(b, b.bitcast(each, INTS), min(self.lanes, WIDTH)) for each in operands]
-        sums = [self.build(b, *piece) for piece in zip(*pieces, strict=True)]
+        sums = [build(b, *piece) for piece in zip(*pieces, strict=True)]
         return b.bitcast(join(b, sums), FLOATS)
 
 
@@ -54,13 +61,20 @@ def _vpdpbusd(b: Any, x: Any, w: Any, sums: Any) -> Any:
 
 
 def _vpmaddubsw(b: Any, x: Any, w: Any, sums: Any) -> Any:
-    """AVX2 sums two products in 16 bits, where 255 * 127 twice would saturate. So the unsigned
-    operand is |w|, and x takes w's sign."""
-    octets, shorts = integers(8, 32), integers(16, 16)
-    x, w = b.bitcast(x, octets), b.bitcast(w, octets)
-    unsigned, signed = (call(b, "llvm.x86.avx2.psign.b", octets, each, w) for each in (w, x))
-    pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", shorts, unsigned, signed)
-    return b.add(sums, call(b, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, shorts(1)))
+    """It sums two products in 16 bits, where 255 * 127 twice would saturate. So unless the weights
+    are small, x is rounded so that a pair's sum is: 255 * 128 fits."""
+    octets, shorts = integers(8, 4 * x.type.count), integers(16, 2 * x.type.count)
+    name = "avx512.pmaddubs.w.512" if x.type.count == 16 else "avx2.pmadd.ub.sw"
+    pairs = call(b, f"llvm.x86.{name}", shorts, b.bitcast(w, octets), b.bitcast(x, octets))
+    return b.add(b.bitcast(sums, shorts), pairs)
+
+
+def _vpmaddwd(b: Any, partial: Any, sums: Any) -> Any:
+    shorts = integers(16, 2 * sums.type.count)
+    name = "avx512.pmaddw.d.512" if sums.type.count == 16 else "avx2.pmadd.wd"
+    return b.add(
+        sums, call(b, f"llvm.x86.{name}", sums.type, b.bitcast(partial, shorts), shorts(1))
+    )
 
 
 def _on_arm(extension: str, instruction: str, operand: str) -> Build:
@@ -75,15 +89,19 @@ def _on_arm(extension: str, instruction: str, operand: str) -> Build:
     return build
 
 
-def _plain_int8(b: Any, x: Any, w: Any, sums: Any) -> Any:
-    def halves(v: Any) -> tuple[Any, Any]:
-        """The low and the high half of each lane, as signed numbers."""
-        bits = v.type(v.type.element.width // 2)
-        return b.ashr(b.shl(v, bits), bits), b.ashr(v, bits)
+def _halves(b: Any, v: Any) -> tuple[Any, Any]:
+    """The low and the high half of each lane, as signed numbers."""
+    bits = v.type(v.type.element.width // 2)
+    return b.ashr(b.shl(v, bits), bits), b.ashr(v, bits)
 
-    shorts = integers(16, 2 * WIDTH)
-    products = map(b.mul, halves(b.bitcast(x, shorts)), halves(b.bitcast(w, shorts)))
-    return b.add(sums, b.add(*halves(b.bitcast(b.add(*products), INTS))))
+
+def _plain_int8(b: Any, x: Any, w: Any, sums: Any) -> Any:
+    x, w, sums = (b.bitcast(each, integers(16, 2 * WIDTH)) for each in (x, w, sums))
+    return b.add(sums, b.add(*map(b.mul, _halves(b, x), _halves(b, w))))
+
+
+def _plain_widen(b: Any, partial: Any, sums: Any) -> Any:
+    return b.add(sums, b.add(*_halves(b, partial)))
 
 
 def _first_available(*choices: tuple[str, Product]) -> Product | None:
@@ -91,11 +109,13 @@ def _first_available(*choices: tuple[str, Product]) -> Product | None:
 
 
 FLOAT32 = Product("float32", lambda b, *words: fma(b, *(b.bitcast(w, FLOATS) for w in words)))
-PLAIN_INT8 = Product("plain code", _plain_int8)
+PLAIN_INT8 = Product("plain code", _plain_int8, widen=_plain_widen)
+VPMADDUBSW = Product("vpmaddubsw", _vpmaddubsw, 8, 128, widen=_vpmaddwd, limits_pairs=True)
 INT8 = _first_available(
     ("avx512vnni", Product("vpdpbusd", _vpdpbusd, 16, weight_offset=128)),
     ("avxvnni", Product("vpdpbusd", _vpdpbusd, 8, weight_offset=128)),
-    ("avx2", Product("vpmaddubsw", _vpmaddubsw, 8)),
+    ("avx512bw", VPMADDUBSW._replace(lanes=16)),
+    ("avx2", VPMADDUBSW),
     ("dotprod", Product("sdot", _on_arm("dotprod", "sdot", "16b"), 4)),
 )
 BFLOAT16 = _first_available(

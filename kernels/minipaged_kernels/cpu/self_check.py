@@ -7,8 +7,8 @@ import torch
 from minipaged_kernels.cpu import products
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
 from minipaged_kernels.cpu.buffers import Arena
-from minipaged_kernels.cpu.int8 import Int8Linear, PlainInt8Linear
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
+from minipaged_kernels.cpu.quantized import IntegerLinear, PlainIntegerLinear
 from minipaged_kernels.quantization import QuantizedLinear
 
 TOLERANCE = 1e-5  # both sides multiply the same rounded numbers
@@ -21,7 +21,7 @@ def choose_layer(
     special: type[PackedLinear]
     plain: type[PackedLinear]
     if quantized:
-        product, special, plain = products.INT8, Int8Linear, PlainInt8Linear
+        product, special, plain = products.INT8, IntegerLinear, PlainIntegerLinear
     else:
         product = products.BFLOAT16 if dtype == torch.bfloat16 else None
         special, plain = Bfloat16Linear, Float32Linear
@@ -42,10 +42,10 @@ def check_layer(kind: type[PackedLinear]) -> None:
     weight, x = (torch.randn(rows, 101, generator=generator).bfloat16() for rows in (77, 19))
     weight[0], weight[1], x[0], x[1] = 1, -1, 1, -1
     weight, x = weight.float(), x.float()
-    is_int8 = issubclass(kind, Int8Linear)
-    expected = QuantizedLinear(weight, None, x.dtype)(x) if is_int8 else x @ weight.T
-    layer = kind(weight, None, Arena())
-    for rows in (1, len(x)):  # the two kernels
+    layer, expected = kind(weight, None, Arena()), x @ weight.T
+    if isinstance(layer, IntegerLinear):
+        expected = QuantizedLinear(weight, None, x.dtype)(x, layer.limits_pairs)
+    for rows in (1, len(x)):  # floats have a kernel for each
         actual = torch.from_numpy(layer(x[:rows].numpy()))
         error = float((actual - expected[:rows]).norm() / expected[:rows].norm())
         if not error <= TOLERANCE:  # written so that NaN fails

@@ -22,6 +22,7 @@ def _find_features() -> set[str]:
 
 FEATURES = _find_features()
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
+HAS_FMA = IS_ARM or "fma" in FEATURES
 
 
 def _choose_width() -> int:

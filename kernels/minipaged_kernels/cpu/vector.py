@@ -24,18 +24,13 @@ AVX2, AVX-512 or NEON for them. The kernels can be read with this list alone:
     finish_streams()            wait until other threads can see those
     fence()                     no instruction: it stops the compiler from merging loop rounds
 
-For int8:
-
-    load_scales(p)              WIDTH bfloat16 scales
-    from_integers(v)            lanes that hold integer sums, as floats
-    store_low_bytes(p, v)       the lowest byte of each lane
-
 For an int64 that threads share:
 
     atomic_load(p)              its value
     atomic_add(p, n)            add n in one indivisible step, and return the value before
 
-Nothing checks bounds, and a pointer does not keep its array alive.
+`integers.py` has a few more, for quantised weights. Nothing checks bounds, and a pointer does not
+keep its array alive.
 """
 
 import operator
@@ -49,7 +44,7 @@ from numba.extending import intrinsic, overload
 from numba.np.numpy_support import as_dtype
 
 from minipaged_kernels.cpu import formats, products
-from minipaged_kernels.cpu.llvm import FLOATS, INT, INTS, VECTOR, call, emit, integers, join, split
+from minipaged_kernels.cpu.llvm import FLOATS, INT, INTS, VECTOR, broadcast, call, emit, join, split
 from minipaged_kernels.cpu.target import WIDTH
 
 # For annotations only: Numba infers the types that it compiles.
@@ -118,11 +113,6 @@ def load(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def load_scales(_: Any, pointer: Any) -> Any:
-    return VECTOR(pointer), emit(formats.read_halves)
-
-
-@intrinsic
 def narrow(_: Any, pointer: Any, x: Any) -> Any:
     signature = pointer.dtype(pointer, types.float32)
     return signature, emit(lambda b, p, x: formats.narrow(b, _dtype(pointer), x))
@@ -132,11 +122,6 @@ def narrow(_: Any, pointer: Any, x: Any) -> Any:
 def multiply_add(_: Any, pointer: Any, x: Any, y: Any, z: Any) -> Any:
     build = products.for_format(_dtype(pointer))
     return VECTOR(pointer, x, y, z), emit(lambda b, p, *operands: build(b, *operands))
-
-
-@intrinsic
-def from_integers(_: Any, x: Any) -> Any:
-    return VECTOR(x), emit(lambda b, x: b.sitofp(b.bitcast(x, INTS), FLOATS))
 
 
 def _reduce(combine: Callable[..., Any]) -> Any:
@@ -158,15 +143,6 @@ def sum_lanes(_: Any, x: Any) -> Any:
 @intrinsic
 def largest_lane(_: Any, x: Any) -> Any:
     return _reduce(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
-
-
-@intrinsic
-def store_low_bytes(_: Any, pointer: Any, vector: Any) -> Any:
-    def build(b: Any, p: Any, v: Any) -> None:
-        kind = integers(8, WIDTH)
-        b.store(b.trunc(b.bitcast(v, INTS), kind), b.bitcast(p, kind.as_pointer()), align=1)
-
-    return types.void(pointer, VECTOR), emit(build)
 
 
 @intrinsic
@@ -232,11 +208,7 @@ def atomic_add(_: Any, pointer: Any, n: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, x: Any) -> Any:
-    def build(b: Any, x: Any) -> Any:
-        first = b.insert_element(FLOATS(None), x, INT(0))
-        return b.shuffle_vector(first, first, INTS(0))
-
-    return VECTOR(types.float32), emit(build)
+    return VECTOR(types.float32), emit(broadcast)
 
 
 @intrinsic
