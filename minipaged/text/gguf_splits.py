@@ -30,12 +30,19 @@ QWEN35 = (
 TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 GPT4O = rf"{_CASED_WORD}(?:{_SUFFIX})?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 SEED_CODER = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}|{_SPACES}"
-DEEPSEEK_CODER = (
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_LEFT_OUT = (  # of the letters that have a case
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+    "\U00010570-\U000105bc\U00016e40-\U0001df2a"
+)
+DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")
+DEEPSEEK_LLM = (
     r"[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    "[\u0800-\u9fa5\uac00-\ud7ff]+",  # the scripts of Asia
-    r"\p{N}",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_LEFT_OUT}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    _ASIAN,
+    r"\p{N}+",
 )
 
 _NAMES = {
@@ -50,5 +57,6 @@ _NAMES = {
     "gpt-4o llama4 kanana2": Family((GPT4O,)),
     "seed-coder": Family((SEED_CODER,)),
     "deepseek-coder": Family(DEEPSEEK_CODER),
+    "deepseek-llm": Family(DEEPSEEK_LLM),
 }
 FAMILIES = {name: family for names, family in _NAMES.items() for name in names.split()}

@@ -4,6 +4,7 @@ All three kinds are BPE. They differ in how they spell a text, and where their m
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,8 @@ from minipaged.text.tokenizer import Tokenizer
 
 SPACE = "▁"  # how SentencePiece writes one
 TEMPLATE = "tokenizer.chat_template"
-ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
+LONGEST_PIECE = 1024  # characters; SentencePiece allows 512
 
 
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -61,7 +63,14 @@ def _byte_level(backend: Backend, vocabulary: Vocabulary) -> bool:
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
+    # A user-defined token is stored as plain text, so its "ü" must not be read as the byte 0xFC.
+    typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
+    respellings = [
+        decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), to_bytes.pre_tokenize_str(text)[0][0])
+        for text, kind in typed
+        if kind == USER_DEFINED and re.search("[\xa1-\u0143]", text)
+    ]
+    backend.decoder = decoders.Sequence([*respellings, decoders.ByteLevel()])
     return vocabulary.flag("add_bos_token", family.add_bos)
 
 
@@ -96,6 +105,8 @@ def _spell_spaces(backend: Backend, add_prefix: bool) -> None:
 
 
 def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    scheme = "metaspace.prepend_scheme"  # any other would put a space before a text
+    checks.one_of(PREFIX + scheme, vocabulary.get(scheme, "never"), ["never"])
     merges = []
     for merge in dict.fromkeys(vocabulary.list_of("merges", str)):  # a repeat has its first rank
         left, _, right = merge.partition(" ")
@@ -112,6 +123,8 @@ def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[
     if len(normal_scores) < 2 or any(map(math.isnan, scores)):
         # The converter gives every token one score if the model came without a tokenizer.model.
         raise ValueError(f"{PREFIX}scores does not say which tokens to merge first.")
+    if max(map(len, ids)) > LONGEST_PIECE:  # trying each of its cuts could take hours
+        raise ValueError(f"a token has more than {LONGEST_PIECE} characters.")
     # Among equals the leftmost pair wins, so a run of spaces grows from its left.
     ranked = sorted(
         (-scores[i], -cut, text[:cut], text[cut:])
@@ -126,11 +139,14 @@ def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[
 def _added_tokens(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[AddedToken]:
     """These are found in a text before it is split. Decoding may leave out the special ones."""
     controls = {vocabulary.id_of("bos"), *end_token_ids(metadata)}  # whatever their type says
+    # Phi-3's tokens swallow the spaces after them. Only the model's name says so.
+    is_phi3 = re.search("phi-?3", str(metadata.get("general.name")).lower()) is not None
     added = []
     for i, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
         is_special = kind in (CONTROL, UNKNOWN) or i in controls
         if text and (is_special or kind == USER_DEFINED):
-            added.append(AddedToken(text, special=is_special, normalized=False))
+            rstrip = is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")
+            added.append(AddedToken(text, special=is_special, normalized=False, rstrip=rstrip))
     return added
 
 
