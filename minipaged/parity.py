@@ -13,6 +13,8 @@ from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.conversion import model_class, to_transformers
 from minipaged.loading.footprint import require_memory
+from minipaged.loading.gguf.model import GgufModel
+from minipaged.loading.gguf.tensors import dequantized_by_gguf
 from minipaged.loading.lora.adapter import Adapter
 from minipaged.loading.lora.merge import AdapterTensors
 from minipaged.loading.multimodal import keep_text_model, text_config
@@ -50,6 +52,10 @@ def load_reference(
     pretrained = Pretrained.open(model, revision, trust_remote_code=False)
     require_memory("Hugging Face's model", pretrained, dtype)
     source, adapter, config = pretrained.origin, pretrained.adapter, pretrained.whole_config
+    if isinstance(source, GgufModel):
+        reference, _ = to_transformers(source.checkpoint(dequantized_by_gguf), config, dtype)
+        reference.generation_config = pretrained.generation_config
+        return reference.eval()
     checkpoint = Checkpoint.from_files(find_weight_files(source))
     # With these, Transformers' own loader would read something else than the user means.
     has_adapter_files = adapter or source.file(ADAPTER_CONFIG)

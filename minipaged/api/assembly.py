@@ -14,7 +14,6 @@ from minipaged.engine.fork_guard import note_model_load
 from minipaged.engine.scheduler import Scheduler
 from minipaged.engine.validator import Validator
 from minipaged.loading.pretrained import Pretrained
-from minipaged.loading.source import Source
 from minipaged.loading.startup_log import log_what_runs
 from minipaged.memory.hybrid import make_block_manager
 from minipaged.memory.manager import BlockManager
@@ -28,7 +27,7 @@ from minipaged.runner.startup import start_runner
 from minipaged.speculation.engine import SpeculatingEngine
 from minipaged.speculation.startup import open_draft_model, start_speculator
 from minipaged.text.tokenizer import Tokenizer
-from minipaged.text.tokenizer_files import load_tokenizer, own_tokenizer
+from minipaged.text.tokenizer_files import find_tokenizer, load_tokenizer, own_tokenizer
 from minipaged.text.tool_formats import Parsers
 
 logger = logging.getLogger("minipaged")
@@ -105,7 +104,7 @@ def choose_tokenizer(config: EngineConfig, pretrained: Pretrained) -> Tokenizer 
     if tokenizer is None:
         return own_tokenizer(pretrained, config.revision, config.trust_remote_code)
     if isinstance(tokenizer, str | os.PathLike):
-        return load_tokenizer(Source(tokenizer, None, config.trust_remote_code))
+        return load_tokenizer(find_tokenizer(tokenizer, config.trust_remote_code))
     if not hasattr(tokenizer, "apply_chat_template"):
         checks.reject("tokenizer", "a name, a folder or a Transformers tokenizer", tokenizer)
     return tokenizer

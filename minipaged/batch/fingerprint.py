@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from minipaged.loading.checkpoint import open_tensors
+from minipaged.loading.gguf.model import GgufModel
+from minipaged.loading.gguf.parts import Parts
+from minipaged.loading.gguf.tensors import map_bytes
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
-from minipaged.loading.weight_files import find_weight_files
-from minipaged.text.tokenizer_files import VOCABULARY_FILES
+from minipaged.text.tokenizer_files import VOCABULARY_FILES, find_tokenizer
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
@@ -32,19 +35,27 @@ class ModelFiles:
 
     def __init__(self, model: Pretrained, tokenizer: str | None) -> None:
         """`tokenizer` is a name or a folder, if it is not the model's."""
+        assert model.files
         self._model = model
-        sources = [model.origin, *([model.adapter.source] if model.adapter else [])]
+        self._gguf = model.origin.parts if isinstance(model.origin, GgufModel) else None
+        own = [self._gguf or model.origin, *([model.adapter.source] if model.adapter else [])]
+        named = [find_tokenizer(tokenizer, False)] if tokenizer else []
+        # A GGUF file has its config and its tokenizer in its header.
+        self._headers = [each.metadata for each in own + named if isinstance(each, Parts)]
+        sources = [each for each in own if isinstance(each, Source)]
+        tokenizers = [each for each in named or own if isinstance(each, Source)]
         self._read_whole = _existing(sources, CONFIG_FILES)
-        tokenizers = [Source(tokenizer, None, False)] if tokenizer else sources
         self._read_whole += _existing(tokenizers, TOKENIZER_FILES)
         for source in tokenizers:  # of several forms of the vocabulary, only the first is used
             self._read_whole += islice(filter(None, map(source.file, VOCABULARY_FILES)), 1)
-        self._weights = find_weight_files(model.origin).paths
+        self._weights = model.files.paths()
         if model.adapter:
             self._read_whole.append(model.adapter.path)
-        named = model.adapter.path if model.adapter else self._weights[0]
+        path = model.adapter.path if model.adapter else self._weights[0]
+        source = self._gguf.source if self._gguf else sources[-1]
         # The hub's client keeps a commit's files in snapshots/COMMIT.
-        self.commit = None if sources[-1].is_folder else named.parent.name
+        subfolders = self._gguf.filenames[0].count("/") if self._gguf else 0
+        self.commit = None if source.is_folder else path.parents[subfolders].name
 
     def fingerprint(self) -> str:
         """No folder's name and no date goes into it, so a copy has the same one."""
@@ -52,12 +63,21 @@ class ModelFiles:
         if adapter := self._model.adapter:  # a copy may name its base by another path
             options = adapter.options | {"base_model_name_or_path": None}
             parts.append(json.dumps(options, sort_keys=True))
-        tensors = [
-            f"{name} {_hash_tensor(read(), self._model.config.vocab_size)}"
-            for path in self._weights
-            for name, read in open_tensors(path, may_map=True).items()
-        ]
+        for metadata in self._headers:  # and a split copy has the same one too
+            pairs = [pair for pair in sorted(metadata.items()) if not pair[0].startswith("split.")]
+            parts.append(json.dumps(pairs))
+        vocab_size = self._model.config.vocab_size
+        tensors = [f"{name} {_hash_tensor(tensor, vocab_size)}" for name, tensor in self._tensors()]
         return hashlib.sha256("\n".join(parts + sorted(tensors)).encode()).hexdigest()[:16]
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        if self._gguf:
+            for name, tensor in self._gguf.tensors.items():
+                data = map_bytes(self._weights[tensor.part], tensor)
+                yield f"{name} {tensor.type}", torch.from_numpy(data)
+        else:
+            for path in self._weights:
+                yield from ((name, read()) for name, read in open_tensors(path, True).items())
 
     def last_change(self) -> float:
         """When a file was last written. A model's first download is no change to it."""

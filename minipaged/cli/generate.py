@@ -11,7 +11,7 @@ from minipaged.batch.framing import Framing
 from minipaged.batch.identity import Flags
 from minipaged.batch.openai_entries import check_openai_entries
 from minipaged.batch.prompts import PromptFile
-from minipaged.cli.options import Model, engine_flags, sampling_flags
+from minipaged.cli.options import MODEL_HELP, Model, engine_flags, sampling_flags
 from minipaged.cli.speculation import open_description, with_default_speculation
 from minipaged.config import DEFAULT_MODEL
 from minipaged.sampling.params import SamplingParams, with_implied_settings
@@ -31,9 +31,7 @@ def generate(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(
-            "--model", "-m", help="A Hugging Face name or a folder.", show_default=DEFAULT_MODEL
-        ),
+        typer.Option("--model", "-m", help=MODEL_HELP, show_default=DEFAULT_MODEL),
     ] = None,
     max_tokens: Annotated[
         int | None,

@@ -16,7 +16,8 @@ from minipaged.sampling.params import SamplingParams
 Command = Callable[..., None]
 Flags = dict[str, tuple[Any, str]]  # name -> (type, help)
 
-Model = Annotated[str, typer.Option("--model", "-m", help="A Hugging Face name or a folder.")]
+MODEL_HELP = "A Hugging Face name, a folder, a GGUF file, or owner/repo:Q4_K_M."
+Model = Annotated[str, typer.Option("--model", "-m", help=MODEL_HELP)]
 
 FORMATS = ("dtype", "kv_cache_dtype", "quantization")  # the options that trade bits for speed
 PARSERS = ("tool_call_parser", "reasoning_parser")  # only for commands that split replies

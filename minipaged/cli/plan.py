@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from minipaged import checks
-from minipaged.cli.options import FORMATS, flag_group, flags_of
+from minipaged.cli.options import FORMATS, MODEL_HELP, flag_group, flags_of
 from minipaged.config import EngineConfig
 from minipaged.sequence import blocks_for
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @flag_group("formats", {name: flags_of(EngineConfig)[name] for name in FORMATS})
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     memory: Annotated[str, typer.Option(help="For weights and K/V, such as 24GB or 512MiB.")],
     prompt_tokens: Annotated[int, typer.Option(min=1, help="In a typical prompt.")] = 161,
     output_tokens: Annotated[int, typer.Option(min=1, help="In a typical answer.")] = 338,
@@ -29,7 +29,10 @@ def plan(
     *,
     formats: dict[str, Any],
 ) -> None:
-    """Estimate how many users fit in memory at once. Fetches the model's config, or an adapter."""
+    """Estimate how many users fit in memory at once.
+
+    Fetches only the model's config, a GGUF file's header, or an adapter.
+    """
     options = EngineConfig(max_model_len=max_model_len, block_size=block_size, **formats)
     import torch
 
@@ -37,7 +40,7 @@ def plan(
     from minipaged.loading.footprint import loaded_bytes
     from minipaged.loading.pretrained import Pretrained
     from minipaged.models.bridge.support import count_parameters
-    from minipaged.runner.devices import choose_kv_dtype
+    from minipaged.runner.devices import choose_kv_dtype, keeps_quantized
     from minipaged.runner.placement import place_layers
 
     size, typical = parse_size(memory), prompt_tokens + output_tokens
@@ -52,9 +55,9 @@ def plan(
 
     def on(device: str, default: torch.dtype) -> Capacity:
         dtype = default if options.dtype == "auto" else getattr(torch, options.dtype)
-        widens = device != "cpu"
-        weight_bytes = round(loaded_bytes(pretrained, parameters, dtype, widens, quantized))
-        kv_dtype = choose_kv_dtype(options, torch.device(device), dtype)
+        widens, keeps = device != "cpu", keeps_quantized(options, torch.device(device), pretrained)
+        weight_bytes = round(loaded_bytes(pretrained, parameters, dtype, widens, quantized, keeps))
+        kv_dtype = choose_kv_dtype(options, torch.device(device), dtype, keeps)
         placement = place_layers(pretrained.shape, kv_dtype, block_size, context, token_budget=1)
         return capacity(placement, size, weight_bytes, context, typical)
 

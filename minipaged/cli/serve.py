@@ -11,7 +11,7 @@ import typer
 
 from minipaged import checks
 from minipaged.cli.console import start_server_log
-from minipaged.cli.options import engine_flags
+from minipaged.cli.options import MODEL_HELP, engine_flags
 from minipaged.cli.speculation import open_description, with_default_speculation
 from minipaged.cli.tls import tls_flags
 from minipaged.config import DEFAULT_MODEL, EngineConfig
@@ -26,7 +26,7 @@ SERVE_EXTRA = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 @engine_flags(with_parsers=True)
 @tls_flags
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from minipaged.cli.options import engine_flags
+from minipaged.cli.options import MODEL_HELP, engine_flags
+from minipaged.cli.speculation import open_description
 from minipaged.config import DEFAULT_MODEL, EngineConfig
 from minipaged.outputs import RequestOutput
 from minipaged.sampling.params import SamplingParams, with_implied_settings
@@ -24,7 +25,7 @@ PROMPTS = [
 
 @engine_flags("seed")
 def verify(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     prompt: Annotated[list[str] | None, typer.Option(help="Your own; may be repeated.")] = None,
     max_tokens: Annotated[int, typer.Option(help="New tokens to compare for each prompt.")] = 32,
     *,
@@ -33,13 +34,21 @@ def verify(
     """Check that a model gives Hugging Face's greedy tokens. Exits with 1 if it does not.
 
     With --dtype, --kv-cache-dtype or --quantization, report the distance from float32 instead.
+    So too for a quantised GGUF file, unless you give --dtype float32.
     """
     SamplingParams(max_tokens=max_tokens)  # a bad flag should not cost a model load
     from minipaged.api.llm import LLM
 
-    llm = LLM(model, **{"dtype": "float32"} | engine)
+    pretrained = open_description(model, engine)
+    is_quantized = bool(pretrained.quantized.weights)
+    llm = LLM(pretrained, **{"dtype": "auto" if is_quantized else "float32"} | engine)
+    if is_quantized:
+        print("Hugging Face's model gets the exact values of the file's quantised weights.")
     if not llm.engine.runner.backend.is_exact:
-        return report_distance(llm, prompt or PROMPTS, max_tokens, model, engine.get("revision"))
+        report_distance(llm, prompt or PROMPTS, max_tokens, model, engine.get("revision"))
+        if is_quantized and engine.get("dtype") != "float32":
+            print("To compare tokens instead, pass --dtype float32.")
+        return
     # Both sides apply the generation config's penalties and bans, each as it reads them.
     defaults = llm.get_default_sampling_params()
     settings = {"temperature": 0, "max_tokens": max_tokens, "stop": None}

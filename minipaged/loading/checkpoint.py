@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from torch import Tensor
 from minipaged.checks import explain_failure
 from minipaged.loading.weight_files import WeightFiles
 from minipaged.models.weights import refuse_if_quantised
+from minipaged_kernels.matrices import Matrix
 
 Reader = Callable[[], Tensor]
 
@@ -27,8 +28,8 @@ BYTES_PER_OPENING = 2**25
 class Checkpoint:
     """Tensors by their short names, such as "layers.0.mlp.up_proj.weight"."""
 
-    def __init__(self, readers: dict[str, Reader]) -> None:
-        self.readers: dict[str, Reader] = {}
+    def __init__(self, readers: Mapping[str, Callable[[], Matrix]]) -> None:
+        self.readers: dict[str, Callable[[], Any]] = {}  # tensors, but for a GGUF file's
         self.full_names: dict[str, str] = {}  # as Transformers saves them
         prefix = _wrapper_prefix([WRAPPER.sub("", name) for name in readers])
         self.is_wrapped = False  # then Transformers could not read the files as they are
@@ -70,7 +71,7 @@ class Checkpoint:
         """The names that have not been taken."""
         return iter(list(self.readers))
 
-    def take(self, name: str) -> Tensor:
+    def take(self, name: str) -> Matrix:
         """Each tensor can be taken once. It may be a view of a file or a model: copy it."""
         if name not in self.readers:
             refuse_missing(name)
@@ -79,10 +80,18 @@ class Checkpoint:
             refuse_if_quantised(name, tensor)
         return tensor
 
+    def take_floats(self, name: str) -> Tensor:
+        return _expanded(self.take(name))
+
     def take_unread(self, name: str) -> tuple[Tensor, Reader]:
         """The tensor's shape and dtype, on the meta device, and what reads it at any later time."""
-        reader = self.readers[name]
-        return torch.empty_like(self.take(name), device="meta"), reader
+        reader, stored = self.readers[name], self.take(name)
+        dtype = stored.dtype if isinstance(stored, Tensor) else torch.float32
+        return torch.empty(stored.shape, dtype=dtype, device="meta"), lambda: _expanded(reader())
+
+
+def _expanded(tensor: Matrix) -> Tensor:
+    return tensor if isinstance(tensor, Tensor) else tensor.float()
 
 
 def refuse_missing(name: str) -> NoReturn:

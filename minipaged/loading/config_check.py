@@ -4,7 +4,6 @@ from typing import Any
 
 from minipaged import checks
 from minipaged.checks import explain_failure
-from minipaged.loading.source import NOT_QUANTISED
 from minipaged.models.base import options_per_layer
 from minipaged.models.bridge.support import check_config
 from minipaged.models.families import FAMILIES, Definition
@@ -35,7 +34,11 @@ def refusal(config: Any) -> str:
 def _refuse_what_nothing_runs(config: Any, trust_remote_code: bool) -> None:
     for option in ("quantization_config", "quantization"):  # the second is MLX's
         if getattr(config, option, None):
-            raise ValueError(f"The model has a {option}. {NOT_QUANTISED}")
+            raise ValueError(
+                f"The model has a {option}. Of quantised checkpoints, only GGUF files are "
+                "supported. Give one, or the model that this was made from, with "
+                "quantization='int8' (--quantization int8) to keep it small."
+            )
     for option in ("add_cross_attention", "attention_chunk_size"):
         if getattr(config, option, None):
             raise ValueError(f"The model's {option} is not supported.")

@@ -24,7 +24,8 @@ def to_transformers(
     checkpoint: Checkpoint, config: Any, dtype: torch.dtype | None = None
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the tensors that it had no use for. Takes every tensor."""
-    tensors = {checkpoint.full_names.get(name, name): checkpoint.take(name) for name in checkpoint}
+    full_names = checkpoint.full_names
+    tensors = {full_names.get(name, name): checkpoint.take_floats(name) for name in checkpoint}
     if dtype is None:  # as stored, which need not be what the config says
         stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
         dtype = stored.pop() if len(stored) == 1 else torch.float32
@@ -43,8 +44,23 @@ def to_deferred(checkpoint: Checkpoint, config: Any) -> tuple[Original, list[str
     return Original.of(model), unread
 
 
+def _stack_experts(tensors: dict[str, Tensor], count: int) -> None:
+    """A GGUF file's come one by one. For other families, Transformers stacks them itself."""
+    first = "0.down_proj.weight"
+    for layer in [
+        name.removesuffix(first) for name in tensors if name.endswith(f"experts.{first}")
+    ]:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{layer}{n}.{name}_proj.weight") for n in range(count)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{layer}gate_up_proj": torch.cat([gate, up], 1), f"{layer}down_proj": down}
+
+
 def _load(tensors: dict[str, Tensor], config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
     with explain_failure("Transformers cannot load the checkpoint"):
+        if config.model_type == "gemma4_text":
+            _stack_experts(tensors, config.num_experts)
         model, report = model_class(config).from_pretrained(
             None,
             config=copy.deepcopy(config),

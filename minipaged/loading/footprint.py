@@ -9,8 +9,25 @@ from minipaged.models.bridge.support import count_parameters, empty_model
 from minipaged_kernels.machine import available_memory
 from minipaged_kernels.quantization import BYTES_PER_WEIGHT
 
+REPACKED = 1.03  # a quantised matrix in a back end's layout, against the same in its file
+
 
 def loaded_bytes(
+    pretrained: Pretrained,
+    parameters: float,
+    dtype: torch.dtype,
+    widens: bool,
+    quantized: bool,
+    keeps_quantized: bool = False,
+) -> float:
+    """A GGUF file's quantised matrices stay about their size, or else become floats of `dtype`."""
+    weights, stored_bytes = pretrained.quantized
+    expanded = weights * (BYTES_PER_WEIGHT if quantized else dtype.itemsize)
+    floats = _float_bytes(pretrained, max(0, parameters - weights), dtype, widens, quantized)
+    return floats + (stored_bytes * REPACKED if keeps_quantized else expanded)
+
+
+def _float_bytes(
     pretrained: Pretrained, parameters: float, dtype: torch.dtype, widens: bool, quantized: bool
 ) -> float:
     """Unless the back end `widens` them, or an adapter is merged, 16 bits stay 16 bits."""
@@ -55,16 +72,19 @@ def require_memory(
     widens: bool = True,
     quantized: bool = False,
     ranks: int = 1,
+    keeps_quantized: bool = False,
 ) -> None:
     """Fail now, rather than be killed half-way. The model is divided among `ranks`."""
-    parameters = pretrained.stored_bytes() / pretrained.stored_dtype.itemsize / ranks
-    size = loaded_bytes(pretrained, parameters, dtype, widens, quantized)
+    formats = dtype, widens, quantized, keeps_quantized
+    weights, stored_bytes = pretrained.quantized
+    floats = (pretrained.stored_bytes() - stored_bytes) / pretrained.stored_dtype.itemsize
+    size = loaded_bytes(pretrained, weights + floats, *formats) / ranks
     if size <= (available := available_memory()):
         return
     # The files may hold a vision tower too, or wider numbers than the config says. Counting is
     # exact, but it imports Transformers' model code.
-    parameters = count_parameters(pretrained.config) / ranks
-    if (size := loaded_bytes(pretrained, parameters, dtype, widens, quantized)) > available:
+    size = loaded_bytes(pretrained, count_parameters(pretrained.config), *formats) / ranks
+    if size > available:
         raise ValueError(
             f"{purpose} needs {size / 1e9:.1f} GB, but only {available / 1e9:.1f} GB of memory "
             "is available. Choose a smaller model."

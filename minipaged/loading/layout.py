@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from minipaged.checks import explain_failure
 from minipaged.loading.checkpoint import Checkpoint
+from minipaged.loading.gguf.names import locate
+from minipaged.loading.gguf.parts import Parts
 from minipaged.loading.lora.adapter import Adapter
 from minipaged.loading.lora.merge import is_merged_into
 from minipaged.loading.source import ADAPTER_CONFIG, Source
@@ -32,7 +34,11 @@ def find_layout(source: Source) -> Layout:
 
 def read_vocab_size(model: str) -> int | None:
     """Of any model, even one that we could not run."""
-    settings = find_layout(Source(model, None, False)).base.json("config.json")
+    source, gguf_files = locate(model, None, False)
+    if gguf_files:
+        embedding = Parts(source, gguf_files).tensors.get("token_embd.weight")
+        return embedding.shape[0] if embedding else None
+    settings = find_layout(source).base.json("config.json")
     return (settings.get("text_config") or settings).get("vocab_size")
 
 

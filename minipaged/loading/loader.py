@@ -9,7 +9,6 @@ from minipaged.loading.checkpoint import Checkpoint
 from minipaged.loading.config_check import refusal
 from minipaged.loading.conversion import to_deferred
 from minipaged.loading.pretrained import Pretrained
-from minipaged.loading.source import Source
 from minipaged.loading.unread import check_unread
 from minipaged.models.base import Model
 from minipaged.models.bridge.model import Original, TransformersModel
@@ -35,7 +34,7 @@ def load_model(
 
 
 def _load_through_bridge(pretrained: Pretrained, backend: Backend) -> Model:
-    if isinstance(pretrained.origin, Source) or pretrained.is_multimodal:
+    if pretrained.files or pretrained.is_multimodal:
         checkpoint = pretrained.checkpoint()
         names = list(checkpoint)
         original, unread = to_deferred(checkpoint, pretrained.config)

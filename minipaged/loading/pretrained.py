@@ -18,14 +18,16 @@ from minipaged.loading.generation_config import (
     read_generation_config,
     with_settings,
 )
+from minipaged.loading.gguf.model import GgufModel
+from minipaged.loading.gguf.names import locate
+from minipaged.loading.gguf.parts import Parts
 from minipaged.loading.layout import base_refusal, find_layout
 from minipaged.loading.lora.adapter import Adapter
 from minipaged.loading.lora.base_config import require_same_config
 from minipaged.loading.lora.merge import AdapterTensors, merge_adapter
 from minipaged.loading.multimodal import keep_text_model, text_config
 from minipaged.loading.source import Source
-from minipaged.loading.two_formats import require_same_weights
-from minipaged.loading.weight_files import find_weight_files
+from minipaged.loading.stored import Quantized, StoredWeights, TransformersFiles
 from minipaged.models.base import ModelShape
 from minipaged.models.bridge import support
 from minipaged.models.families import MULTIMODAL, Definition
@@ -38,7 +40,7 @@ class Pretrained:
     config: Any  # of the text model
     whole_config: Any  # another, if the text model is part of a multimodal one
     generation_config: Any
-    origin: Any  # the Source of the weights, or the Transformers model that was passed in
+    origin: Any  # the weights' Source, a GgufModel, or the Transformers model that was passed in
     definition: Definition | None  # None if Transformers' own code runs it
     adapter: Adapter | None = None
     holds_its_adapter: bool = False  # so the adapter beside the weights is not applied
@@ -47,14 +49,17 @@ class Pretrained:
     def open(
         cls, model: Any, revision: str | None, trust_remote_code: bool, model_impl: str = "auto"
     ) -> "Pretrained":
-        """`model` is a hub name, a folder, a Transformers model, or a description that is open."""
+        """`model` is a hub name, a path, a Transformers model, or a description that is open."""
         if isinstance(model, Pretrained):
             return model
         if hasattr(model, "state_dict") and hasattr(model, "config"):
             return cls._from_model(model, model_impl)
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.reject("model", "a name, a folder or a Transformers model", model)
-        base, adapter, is_merged = find_layout(Source(model, revision, trust_remote_code))
+        source, gguf_files = locate(model, revision, trust_remote_code)
+        if gguf_files:
+            return cls._from_gguf(model, Parts(source, gguf_files), model_impl)
+        base, adapter, is_merged = find_layout(source)
         if adapter and base is not adapter.source:  # the user has not named the base
             with explain_failure(base_refusal(adapter)):
                 pretrained = cls._from_files(base, model_impl)
@@ -92,6 +97,13 @@ class Pretrained:
         generation = read_generation_config(source, source.json("config.json"))
         return cls(config, whole_config, generation, source, definition)
 
+    @classmethod
+    @collector_paused()
+    def _from_gguf(cls, name: Any, parts: Parts, model_impl: str) -> "Pretrained":
+        model = GgufModel(name, parts)
+        definition = choose_definition(model.config, model_impl, trust_remote_code=False)
+        return cls(model.config, model.config, model.generation_config, model, definition)
+
     def _with_adapter(self, adapter: Adapter) -> "Pretrained":
         config = copy.deepcopy(self.config)
         AdapterTensors.open(adapter).resize(config)
@@ -104,19 +116,31 @@ class Pretrained:
         return replace(self, generation_config=with_settings(self.generation_config, settings))
 
     @property
-    def named_source(self) -> Source | None:
+    def files(self) -> StoredWeights | None:
+        """None for a model that was passed in."""
+        if isinstance(self.origin, Source):
+            return TransformersFiles(self.origin)
+        return self.origin if isinstance(self.origin, GgufModel) else None
+
+    @property
+    def named_source(self) -> Source | GgufModel | None:
         """What the user named: the adapter if there is one, or else the weights."""
-        named = self.adapter.source if self.adapter else self.origin
-        return named if isinstance(named, Source) else None
+        if self.adapter:
+            return self.adapter.source
+        return self.origin if self.files else None
 
     @property
     def is_multimodal(self) -> bool:
         return self.whole_config.model_type in MULTIMODAL
 
     @property
+    def quantized(self) -> Quantized:
+        return self.files.quantized() if self.files else Quantized()
+
+    @property
     def is_quantized(self) -> bool:
-        """Some of its matrices are, as only a GGUF file's can be."""
-        return False
+        """Some matrices reach the back end so: a GGUF file's, unless Transformers' code runs it."""
+        return bool(self.definition and self.quantized.weights)
 
     @property
     def shape(self) -> ModelShape:
@@ -132,16 +156,11 @@ class Pretrained:
         return self.config.dtype or torch.float32
 
     def stored_bytes(self) -> int:
-        return sum(path.stat().st_size for path in find_weight_files(self.origin).paths)
+        return self.files.stored_bytes() if self.files else 0
 
     def checkpoint(self) -> Checkpoint:
         """The text model's tensors, with any adapter merged."""
-        if isinstance(self.origin, Source):
-            files = find_weight_files(self.origin)
-            require_same_weights(self.origin, files)
-            checkpoint = Checkpoint.from_files(files)
-        else:
-            checkpoint = Checkpoint.from_model(self.origin)
+        checkpoint = self.files.checkpoint() if self.files else Checkpoint.from_model(self.origin)
         # A text model that was taken out of a multimodal one may be saved under its old names.
         if self.is_multimodal or "language_model.embed_tokens.weight" in checkpoint:
             keep_text_model(checkpoint)

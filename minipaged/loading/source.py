@@ -18,11 +18,8 @@ from minipaged.checks import explain_failure, summarise
 
 NOT_OFFERED = (401, 403, 404)  # the hub does not tell a private model from a missing one
 ADAPTER_CONFIG = "adapter_config.json"
-CONFIGS = ("config.json", ADAPTER_CONFIG, "tokenizer_config.json")  # what we can use has one
-NOT_QUANTISED = (
-    "GGUF and other checkpoints that are already quantised are not supported. Give the model that "
-    "it was made from, with quantization='int8' (--quantization int8) to keep it small."
-)
+CONFIGS = ("config.json", ADAPTER_CONFIG, "tokenizer_config.json")  # all but a GGUF model has one
+GGUF = "*.[gG][gG][uU][fF]"
 
 
 class Source:
@@ -36,8 +33,12 @@ class Source:
         self.is_offline = False  # then only what was downloaded before is used
         self._why_offline = "Hugging Face does not give it"
         self._on_hub: set[str] = set()  # offline, it is empty unless we have been online before
+        # Where the hub's client keeps the repository, and the commit that the revision last meant.
+        self._cache = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+        self._ref = self._cache / "refs" / (revision or "main")
         if not self.is_folder:
-            self._refuse_file()
+            if os.path.isfile(self.name):
+                raise ValueError(f"{self.name!r} is a file. Give the folder that holds the model.")
             self._open_repository()
 
     @property
@@ -53,14 +54,14 @@ class Source:
         """It downloads nothing."""
         if self.is_folder:
             return Path(self.name, filename).is_file()
-        return filename in self._on_hub or (self.is_offline and bool(self._cached(filename)))
+        return filename in self._on_hub or (self.is_offline and bool(self.cached(filename)))
 
     def file(self, filename: str) -> Path | None:
         """The local path of a file, downloaded if need be. None if the model has no such file."""
         if self.is_folder:
             return Path(self.name, filename) if self.has(filename) else None
         if self.is_offline:
-            path = self._cached(filename)
+            path = self.cached(filename)
             if path is None and filename in self._on_hub:
                 raise ValueError(
                     f"{self.name!r} is only partly downloaded: {filename} is missing, and "
@@ -84,9 +85,6 @@ class Source:
     def what_it_may_be(self) -> str:
         """A sentence to follow the news that a file is missing, or else nothing."""
         folder = Path(self.name)
-        is_gguf = any(folder.glob("*.gguf")) if self.is_folder else "gguf" in self.name.lower()
-        if is_gguf:
-            return f" It holds GGUF files. {NOT_QUANTISED}"
         if self.is_offline:
             return f" It may be only partly downloaded, and {self._why_offline}."
         inner = [
@@ -101,16 +99,30 @@ class Source:
         """A sentence to follow advice about the model's folder, or else nothing."""
         return "" if self.is_folder else f" `hf download {self.name} --local-dir DIR` makes one."
 
-    def _cached(self, filename: str) -> Path | None:
+    def cached(self, filename: str) -> Path | None:
         cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
-    def _refuse_file(self) -> None:
-        path = Path(self.name)
-        if path.suffix.lower() == ".gguf":
-            raise ValueError(f"{self.name!r} is a GGUF file. {NOT_QUANTISED}")
-        if path.is_file():
-            raise ValueError(f"{self.name!r} is a file. Give the folder that holds the model.")
+    def gguf_files(self) -> list[str]:
+        """Their names, with any subfolder. It downloads nothing."""
+        names = set(self._on_hub)
+        if self.is_folder or self.is_offline:
+            folder = Path(self.name) if self.is_folder else self._snapshot()
+            paths = [*folder.glob(GGUF), *folder.glob(f"*/{GGUF}")]
+            names |= {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+        return sorted(name for name in names if name.lower().endswith(".gguf"))
+
+    def remember_commit(self) -> None:
+        """For later use offline. `_pin_commit` has done so only if the model has a config."""
+        if not (self.is_folder or self.is_offline) and self._ref.name != self.revision:
+            with suppress(OSError):  # the cache may be read-only
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                self._ref.write_text(str(self.revision))
+
+    def _snapshot(self) -> Path:
+        """The folder of what has been downloaded."""
+        commit = self._ref.read_text() if self._ref.is_file() else self.revision or "main"
+        return self._cache / "snapshots" / commit
 
     def _open_repository(self) -> None:
         try:
@@ -119,7 +131,7 @@ class Source:
             raise ValueError(f"{self.name!r} is neither a folder nor a model's name.") from None
         except Exception as error:
             self.is_offline = True
-            if not any(map(self._cached, CONFIGS)):
+            if not (any(map(self.cached, CONFIGS)) or self.gguf_files()):
                 raise ValueError(f"Cannot get {self.name!r}: {self._diagnose(error)}") from error
             self._why_offline = f"Hugging Face cannot be reached ({summarise(error)})"
         if self.is_offline:
@@ -146,7 +158,7 @@ class Source:
 
     def _recall_files(self) -> None:
         self._on_hub = set()
-        for config in filter(None, map(self._cached, CONFIGS)):
+        for config in filter(None, map(self.cached, CONFIGS)):
             with suppress(OSError, ValueError):  # another program may have downloaded the model
                 self._on_hub = set(json.loads(_file_list(config).read_text()))
 

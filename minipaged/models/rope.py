@@ -43,6 +43,12 @@ def context_limit(config: Any) -> tuple[int, str]:
 
 def _limit(rope: dict[str, Any], length: int) -> tuple[int, str]:
     kind = rope.get("rope_type")
+    if (
+        kind == "longrope"
+        and rope.get("factor") == 1
+        and rope["short_factor"] == rope["long_factor"]
+    ):
+        kind = "default"  # no angle changes with the length
     if kind == "longrope":
         length = min(length, rope["original_max_position_embeddings"])
     if kind in ("dynamic", "longrope"):

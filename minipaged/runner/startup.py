@@ -10,7 +10,6 @@ from minipaged.config import EngineConfig
 from minipaged.loading.footprint import require_memory
 from minipaged.loading.loader import load_model
 from minipaged.loading.pretrained import Pretrained
-from minipaged.loading.source import Source
 from minipaged.models.base import Model, experts_per_token
 from minipaged.runner.devices import choose_backend, choose_dtype, fall_back, keeps_quantized
 from minipaged.runner.graphs import GraphRunner, on_device
@@ -45,9 +44,10 @@ def start_runner(
         backend = choose_backend(config, device, dtype, pretrained.shape, as_stored)
         try:
             if device.type == "cpu":
-                if isinstance(pretrained.origin, Source):
-                    widens, ranks = backend.widens_weights, config.tensor_parallel_size
-                    require_memory("The model", pretrained, dtype, widens, backend.quantized, ranks)
+                if pretrained.files:
+                    formats = dtype, backend.widens_weights, backend.quantized
+                    ranks, keeps = config.tensor_parallel_size, backend.keeps_quantized
+                    require_memory("The model", pretrained, *formats, ranks, keeps)
                 model, weight_bytes = load(pretrained, backend), 0
             else:
                 before = torch.cuda.memory_allocated()

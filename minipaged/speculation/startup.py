@@ -12,13 +12,16 @@ from minipaged.checks import explain_failure
 from minipaged.config import EngineConfig, SpeculativeConfig
 from minipaged.loading.footprint import loaded_bytes
 from minipaged.loading.pretrained import Pretrained
-from minipaged.loading.source import Source
-from minipaged.loading.weight_files import find_weight_files
 from minipaged.memory.manager import BlockManager
 from minipaged.models.bridge.support import count_parameters
 from minipaged.models.rope import context_limit
 from minipaged.runner import Runner
-from minipaged.runner.devices import choose_dtype, choose_kv_dtype, uses_cpu_kernels
+from minipaged.runner.devices import (
+    choose_dtype,
+    choose_kv_dtype,
+    keeps_quantized,
+    uses_cpu_kernels,
+)
 from minipaged.runner.placement import place_layers
 from minipaged.runner.sizing import DraftBytes
 from minipaged.runner.startup import start_runner
@@ -47,10 +50,11 @@ class DraftModel:
     def memory_needed(self, max_model_len: int, token_budget: int) -> DraftBytes:
         config, description = self.config, self.pretrained.config
         dtype = choose_dtype(config, self.device, description)
-        kv_dtype = choose_kv_dtype(config, self.device, dtype)
+        keeps = keeps_quantized(config, self.device, self.pretrained)
+        kv_dtype = choose_kv_dtype(config, self.device, dtype, keeps)
         parameters, quantized = count_parameters(description), bool(config.quantization)
         widens = not uses_cpu_kernels(config, self.device)
-        weights = loaded_bytes(self.pretrained, parameters, dtype, widens, quantized)
+        weights = loaded_bytes(self.pretrained, parameters, dtype, widens, quantized, keeps)
         sizes = config.block_size, self.max_length(max_model_len), token_budget
         placement = place_layers(self.pretrained.shape, kv_dtype, *sizes)
         return DraftBytes(int(weights), placement.bytes_per_token)
@@ -74,9 +78,9 @@ def open_draft_model(
             f"The draft model {name or type(model).__name__!r} has another vocabulary: "
             f"{difference}. Choose a small model of the same family."
         )
-    if isinstance(pretrained.origin, Source):
+    if pretrained.files:
         with explain_failure(REFUSAL):  # now, and not after the target has been loaded
-            find_weight_files(pretrained.origin)
+            pretrained.files.paths()
     # Its errors cannot change a token, so where our int8 kernels run, it uses those.
     own_config = dataclasses.replace(
         config,

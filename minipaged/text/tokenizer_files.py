@@ -1,6 +1,11 @@
 """Which tokenizer a model gets, and loading it."""
 
+import os
+
 from minipaged.checks import explain_failure
+from minipaged.loading.gguf.model import GgufModel
+from minipaged.loading.gguf.names import locate, split_tag
+from minipaged.loading.gguf.parts import Parts
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from minipaged.text.tokenizer import Tokenizer
@@ -33,9 +38,22 @@ def own_tokenizer(
         return _adapters_tokenizer(adapter.source, origin)
     if isinstance(origin, Source):
         return load_tokenizer(origin)
+    if isinstance(origin, GgufModel):
+        return load_tokenizer(origin.parts)
     if not origin.name_or_path:
         raise ValueError("This model has no name: pass tokenizer=... or skip_tokenizer_init=True.")
     return load_tokenizer(Source(origin.name_or_path, revision, trust_remote_code))
+
+
+def find_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> Source | Parts:
+    """What `tokenizer=` names. In a folder, a tokenizer's own files come before any GGUF file."""
+    path, tag = split_tag(os.path.expanduser(name))
+    if not (tag or os.path.isfile(path) or path.lower().endswith(".gguf")):
+        source = Source(name, None, trust_remote_code)
+        if any(map(source.has, VOCABULARY_FILES)) or not source.gguf_files():
+            return source
+    source, gguf_files = locate(name, None, trust_remote_code)
+    return Parts(source, gguf_files) if gguf_files else source
 
 
 def _adapters_tokenizer(own: Source, base: Source) -> Tokenizer:
@@ -56,7 +74,20 @@ def _adapters_tokenizer(own: Source, base: Source) -> Tokenizer:
     return tokenizer
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
+def load_tokenizer(source: Source | Parts) -> Tokenizer:
+    return _from_gguf(source) if isinstance(source, Parts) else _from_own_files(source)
+
+
+def _from_gguf(parts: Parts) -> Tokenizer:
+    from minipaged.text.gguf_tokenizer import build_tokenizer
+
+    with explain_failure(f"Cannot load the tokenizer of {parts.filenames[0]}"):
+        tokenizer = build_tokenizer(parts.metadata)
+    tokenizer.encode("a")  # as below
+    return tokenizer
+
+
+def _from_own_files(source: Source) -> Tokenizer:
     from transformers import AutoTokenizer
 
     from minipaged.text.sentencepiece import SentencePieceTokenizer, find_bare_model

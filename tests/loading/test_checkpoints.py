@@ -396,12 +396,7 @@ def test_a_tekken_tokenizer(tmp_path):
 
 
 def test_what_is_not_a_checkpoint_is_called_what_it_is(folder, tmp_path):
-    (gguf := tmp_path / "quantised" / "model.Q4_K_M.gguf").parent.mkdir()
-    gguf.write_bytes(b"GGUF")
     for given, problem in [
-        (gguf, "is a GGUF file.*int8"),
-        ("someone/model.gguf", "is a GGUF file"),
-        (gguf.parent, "holds GGUF files"),
         (folder / "model.safetensors", "is a file. Give the folder"),
         (tmp_path, "Did you mean .*model"),
     ]:

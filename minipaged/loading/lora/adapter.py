@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minipaged import checks
+from minipaged.loading.gguf.names import locate
 from minipaged.loading.source import ADAPTER_CONFIG, Source
 from minipaged.loading.two_formats import require_same_weights
 from minipaged.loading.weight_files import WeightFiles
@@ -54,7 +55,9 @@ class Adapter:
         name = self.options.get("base_model_name_or_path")
         if not isinstance(name, str) or not name:
             raise ValueError("there is none")
-        base = Source(name, self.options.get("revision"), self.source.trust_remote_code)
+        base, gguf_files = locate(name, self.options.get("revision"), self.source.trust_remote_code)
+        if gguf_files:
+            raise ValueError(f"{name!r} is a GGUF model, and an adapter needs the original weights")
         if base.file(ADAPTER_CONFIG):
             raise ValueError(f"{name!r} has an adapter too, and an engine takes only one")
         return base
