@@ -86,7 +86,7 @@ def _sentencepiece(backend: Backend, vocabulary: Vocabulary) -> bool:
 def _gemma4(backend: Backend, vocabulary: Vocabulary) -> bool:
     ids = vocabulary.ids_by_text()
     backend.model = models.BPE(ids, _listed_merges(vocabulary, ids), byte_fallback=True)
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")  # no token spans lines
     _spell_spaces(backend, add_prefix=False)
     return True  # early files say otherwise, by mistake
 

@@ -63,6 +63,7 @@ class Vocabulary:
         if not size:
             raise ValueError("it has no tokens.")
         texts = [text or f"[EMPTY_{i}]" for i, text in enumerate(self.tokens[:size])]
+        "".join(texts).encode()  # raises if one is not valid Unicode
         ids = {text: i for i, text in enumerate(texts)}
         if len(ids) < size:  # llama.cpp refuses this too
             raise ValueError(f"the token {Counter(texts).most_common(1)[0][0]!r} has two ids.")
