@@ -81,8 +81,7 @@ def load_tokenizer(source: Source | Parts) -> Tokenizer:
 def _from_gguf(parts: Parts) -> Tokenizer:
     from minipaged.text.gguf_tokenizer import build_tokenizer
 
-    with explain_failure(f"Cannot load the tokenizer of {parts.filenames[0]}"):
-        tokenizer = build_tokenizer(parts.metadata)
+    tokenizer = build_tokenizer(parts.metadata)
     tokenizer.encode("a")  # as below
     return tokenizer
 

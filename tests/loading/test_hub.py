@@ -1,101 +1,17 @@
 """Models by name: from a hub on loopback that is well, moving, refusing or gone."""
 
-import hashlib
-import http.server
 import json
 import socket
-import threading
-from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api, hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from minipaged import LLM
 from minipaged.config import DEFAULT_MODEL
 from minipaged.loading.pretrained import Pretrained
 from minipaged.loading.source import Source
 from support.harness import generate, greedy, harsh_llm, run_python
-
-NAME = "someone/tiny"
-FIRST, SECOND = "a" * 40, "b" * 40
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        match urlsplit(self.path).path.replace(f"/{NAME}", "/NAME").split("/")[1:]:
-            case ["api", "models", "NAME"]:
-                self.describe(hub.branches["main"])
-            case ["api", "models", "NAME", "revision", branch] if branch in hub.branches:
-                self.describe(hub.branches[branch])
-            case ["api", "models", "NAME", "revision", _]:
-                self.refuse(404, "RevisionNotFound")
-            case ["NAME", "resolve", _, _] if hub.is_gated:
-                self.refuse(401, "GatedRepo")
-            case ["NAME", "resolve", revision, filename]:
-                commit = hub.branches.get(revision, revision)
-                hub.asked_for.add(filename)
-                self.answer(hub.files[commit][filename], {"X-Repo-Commit": commit})
-            case _:
-                self.refuse(401, "RepoNotFound")
-
-    do_HEAD = do_GET
-
-    def describe(self, commit):
-        files = [{"rfilename": name} for name in self.server.files[commit]]
-        self.answer(json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
-
-    def refuse(self, status, code):
-        self.answer(b"", {"X-Error-Code": code}, status)
-
-    def answer(self, body, headers=None, status=200):
-        self.send_response(status)
-        about = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
-        for name, value in (about | (headers or {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def use_endpoint(monkeypatch, tmp_path):
-    """The client reads its variables when it is imported. The cache starts empty."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-
-    def use(url):
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-
-    return use
-
-
-@pytest.fixture
-def hub(use_endpoint, tiny_folder):
-    files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {FIRST: files, SECOND: files | {"model.safetensors": b"newer"}}
-        server.branches = {"main": FIRST, "next": SECOND}
-        server.asked_for, server.is_gated = set(), False
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        use_endpoint(server.url)
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def dead_endpoint():
-    with socket.socket() as ours:  # bound but not listening, so connections are refused
-        ours.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{ours.getsockname()[1]}"
+from support.hub import FIRST, NAME, SECOND
 
 
 def test_all_files_come_from_the_commit_that_was_opened(hub):

@@ -1,5 +1,6 @@
 """Which GGUF files a model's name means: a path, a folder, or `owner/repo:Q4_K_M`."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from minipaged.loading.gguf.header import MAGIC
 from minipaged.loading.source import ADAPTER_CONFIG, Source
 from minipaged.loading.weight_files import PICKLE, SAFETENSORS
+
+logger = logging.getLogger("minipaged")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What is published beside a model: a vision tower, a quantiser's statistics, layers that guess.
@@ -70,6 +73,7 @@ def _choose(source: Source, models: list[str], tag: str | None) -> str:
         exact = [each for each in models if each == all_parts(tag)[0]]
         matches = exact or [each for each in models if word.search(each)]
     if len(matches) == 1:
+        logger.info(f"Reading {matches[0]} of {source.name!r}.")
         return matches[0]
     if matches:
         raise ValueError(
