@@ -14,11 +14,9 @@ from minipaged_kernels.cpu.ceilings import Ceilings, measure_ceilings
 
 
 def has_a_limit(pretrained: Pretrained) -> bool:
-    """The formula is for a dense model of floats, whose every layer attends to every token."""
+    """The formula is for a dense model of floats in which every layer attends to every token."""
     is_plain = all(isinstance(each, KV) and not each.window for each in pretrained.shape.memories)
-    return (
-        is_plain and not experts_per_token(pretrained.config) and not pretrained.quantized.weights
-    )
+    return is_plain and not (experts_per_token(pretrained.config) or pretrained.quantized.weights)
 
 
 def speed_limit(config: Any, jobs: list[Job]) -> dict[str, float]:

@@ -46,10 +46,8 @@ def to_deferred(checkpoint: Checkpoint, config: Any) -> tuple[Original, list[str
 
 def _stack_experts(tensors: dict[str, Tensor], count: int) -> None:
     """A GGUF file's come one by one. For other families, Transformers stacks them itself."""
-    first = "0.down_proj.weight"
-    for layer in [
-        name.removesuffix(first) for name in tensors if name.endswith(f"experts.{first}")
-    ]:
+    for first in [name for name in tensors if name.endswith("experts.0.down_proj.weight")]:
+        layer = first.removesuffix("0.down_proj.weight")
         gate, up, down = (
             torch.stack([tensors.pop(f"{layer}{n}.{name}_proj.weight") for n in range(count)])
             for name in ("gate", "up", "down")

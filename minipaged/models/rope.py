@@ -43,12 +43,8 @@ def context_limit(config: Any) -> tuple[int, str]:
 
 def _limit(rope: dict[str, Any], length: int) -> tuple[int, str]:
     kind = rope.get("rope_type")
-    if (
-        kind == "longrope"
-        and rope.get("factor") == 1
-        and rope["short_factor"] == rope["long_factor"]
-    ):
-        kind = "default"  # no angle changes with the length
+    if rope.get("factor") == 1 and rope.get("short_factor", ()) == rope.get("long_factor"):
+        kind = "default"  # a LongRoPE that never changes, as a Llama 3 GGUF file is given
     if kind == "longrope":
         length = min(length, rope["original_max_position_embeddings"])
     if kind in ("dynamic", "longrope"):

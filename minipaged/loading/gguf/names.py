@@ -15,10 +15,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What is published beside a model: a vision tower, a quantiser's statistics, layers that guess.
 COMPANION = re.compile(r"mmproj|imatrix(_\w+)?\.gguf$|(^|/)mtp-[^/]*$", re.IGNORECASE)
 # With one of these, a folder is an ordinary model, whatever else it holds.
-ORDINARY = (
-    ADAPTER_CONFIG,
-    *(f"{n}{i}" for n in (SAFETENSORS, PICKLE) for i in ("", ".index.json")),
-)
+ORDINARY = ADAPTER_CONFIG, SAFETENSORS, PICKLE, f"{SAFETENSORS}.index.json", f"{PICKLE}.index.json"
 
 
 def locate(
@@ -76,10 +73,10 @@ def _choose(source: Source, models: list[str], tag: str | None) -> str:
         logger.info(f"Reading {matches[0]} of {source.name!r}.")
         return matches[0]
     if matches:
+        example = f"{source.name}:{matches[0]}"
         raise ValueError(
             f"{source.name!r} has several GGUF models{f' with {tag}' if tag else ''}: "
-            f"{', '.join(matches)}. Put the type or the file's name after a colon, as in "
-            f"{f'{source.name}:{matches[0]}'!r}."
+            f"{', '.join(matches)}. Put the type or the file's name after a colon: {example!r}."
         )
     has = f" It has {', '.join(models)}." if models else ""
     hint = source.what_it_may_be() if source.is_offline else ""

@@ -15,7 +15,7 @@ HARMLESS = re.compile(
     r"vocab_size|rope\.(dimension_sections|scaling\.(finetuned|original_context_length))"
 )
 # Keys that we do not read, and the values at which they do nothing.
-NEUTRAL = {
+NEUTRAL: dict[str, list[Any]] = {
     "attention.causal": [True],
     "attention.sliding_window": [0],
     "expert_count": [0],
@@ -116,9 +116,7 @@ class Settings:
     def refuse_unread(self) -> None:
         for key, value in self.unread.items():
             if not HARMLESS.fullmatch(key) and value not in NEUTRAL.get(key, []):
-                cause = CAUSES.get(
-                    key, "It may change the arithmetic in a way that is not supported"
-                )
+                cause = CAUSES.get(key, "Its arithmetic may not be one that we support")
                 full = self.prefix + key if key in self else key
                 raise ValueError(f"{cause}: it has {full} = {value!r:.60}.")
 

@@ -85,7 +85,8 @@ def is_merged_into(
     for checkpoint in (weights, original):
         keep_text_model(checkpoint)
     for layer, parts in AdapterTensors.open(adapter).parts.items():
-        found, before = (each.take_floats(_find(f"{layer}.weight", each)) for each in (weights, original))
+        name = f"{layer}.weight"
+        found, before = (each.take_floats(_find(name, each)) for each in (weights, original))
         if found.shape != before.shape:
             continue
         after = _merge(adapter, layer, before.float, parts, model_type)
