@@ -13,8 +13,7 @@ from tokenizers import Tokenizer as Backend
 
 from minipaged import checks
 from minipaged.loading.gguf.end_tokens import end_token_ids
-from minipaged.text.gguf_splits import FAMILIES
-from minipaged.text.gguf_vocabulary import (
+from minipaged.loading.gguf.vocabulary import (
     CONTROL,
     NORMAL,
     PREFIX,
@@ -23,6 +22,7 @@ from minipaged.text.gguf_vocabulary import (
     Vocabulary,
     advise_on_failure,
 )
+from minipaged.text.gguf_splits import FAMILIES
 from minipaged.text.tokenizer import Tokenizer
 
 SPACE = "▁"  # how SentencePiece writes one

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from minipaged import SamplingParams
 from minipaged.config import DEFAULT_MODEL
 from minipaged.loading.gguf.end_tokens import end_token_ids
+from minipaged.loading.gguf.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from minipaged.text.gguf_tokenizer import build_tokenizer
-from minipaged.text.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from minipaged.text.turn_writer import chat_prompt
 from support.harness import harsh_llm
 from support.tiny import tiny_model

@@ -83,6 +83,7 @@ class CpuBackend:
         if isinstance(weight, list):
             return StackedLinear(weight, bias, self.linear, join_columns)
         if in_floats:
+            assert isinstance(weight, Tensor)
             return Float32Linear(weight, bias, self.arena)
         return self._pack(weight, self.arena, bias)
 

@@ -2,8 +2,8 @@
 
 A dot-product instruction reads a lane as a 32-bit word of two bfloat16 or four int8, multiplies
 them with their partners, and adds all the products into the lane's sum. It takes as long as a
-float32 multiply-add, and does two or four times the work. Sums of int8 products are integers, so
-they are the same whichever code makes them.
+float32 multiply-add, and does two or four times the work. Sums of int8 products are integers, and
+exact.
 """
 
 from collections.abc import Callable
@@ -61,8 +61,8 @@ def _vpdpbusd(b: Any, x: Any, w: Any, sums: Any) -> Any:
 
 
 def _vpmaddubsw(b: Any, x: Any, w: Any, sums: Any) -> Any:
-    """It sums two products in 16 bits, where 255 * 127 twice would saturate. So unless the weights
-    are small, x is rounded so that a pair's sum is: 255 * 128 fits."""
+    """It sums two products in 16 bits, where 255 * 127 twice would saturate. But 255 * 128 fits,
+    so beside weights of 8 bits, x is rounded with a scale that also limits the sum of each pair."""
     octets, shorts = integers(8, 4 * x.type.count), integers(16, 2 * x.type.count)
     name = "avx512.pmaddubs.w.512" if x.type.count == 16 else "avx2.pmadd.ub.sw"
     pairs = call(b, f"llvm.x86.{name}", shorts, b.bitcast(w, octets), b.bitcast(x, octets))

@@ -33,7 +33,7 @@ WORDS = GROUP // 4
 VECTOR_BYTES = 4 * WIDTH
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # the lowest bits first
 
-_IQ4_BYTES = (np.array(IQ4_LEVELS) + [[0], [128]]).astype(np.uint8)  # signed, and unsigned
+_IQ4_BYTES = np.add(IQ4_LEVELS, [[0], [128]]).astype(np.uint8)  # signed, and unsigned
 
 
 class Layout(NamedTuple):

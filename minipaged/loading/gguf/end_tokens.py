@@ -8,7 +8,7 @@ such as `<|file_sep|>`, as we do with the same model in any other format.
 from collections.abc import Mapping
 from typing import Any
 
-from minipaged.text.gguf_vocabulary import CONTROL, PREFIX, Vocabulary
+from minipaged.loading.gguf.vocabulary import CONTROL, PREFIX, Vocabulary
 
 ENDS = {
     "<|endoftext|>",
