@@ -1,4 +1,4 @@
-"""The four workloads: seeded random token ids, all sent at once, with the end token ignored."""
+"""The workloads: seeded random token ids, all sent at once, with the end token ignored."""
 
 import math
 import random
@@ -55,4 +55,8 @@ WORKLOADS = {
     "single": Workload(1, fixed(32), fixed(256)),
     "shared-prefix": Workload(32, log_normal(24, cap=64), log_normal(32, cap=96), 512),
     "long": Workload(4, fixed(1536), fixed(128)),
+    # Short enough for a large model.
+    "eight": Workload(8, fixed(32), fixed(32)),
+    "prompt": Workload(1, fixed(512), fixed(1)),
 }
+DEFAULT_WORKLOADS = ["mixed", "single", "shared-prefix", "long"]

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from minipaged import checks
 from minipaged.bench.real_text import TEXT_WORKLOADS
-from minipaged.bench.workloads import WORKLOADS, Job, Workload
+from minipaged.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Job, Workload
 from minipaged.cli.console import printable
 from minipaged.cli.options import FORMATS, Flags, engine_flags, flag_group
 from minipaged.config import DEFAULT_MODEL, EngineConfig
@@ -44,7 +44,7 @@ def bench(
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"May be repeated. Default: {', '.join(WORKLOADS)}. "
+            help=f"May be repeated: {', '.join(WORKLOADS)}. Default: the first four. "
             f"For speculation, on real text: {', '.join(TEXT_WORKLOADS)}."
         ),
     ] = None,
@@ -99,7 +99,7 @@ def bench(
         raise ValueError(f"--temperature is for {' and '.join(TEXT_WORKLOADS)}.")
     workloads = {
         name: WORKLOADS[name]._replace(requests=requests or WORKLOADS[name].requests)
-        for name in workload or (["mixed"] if server else WORKLOADS)
+        for name in workload or (["mixed"] if server else DEFAULT_WORKLOADS)
     }
     if server:
         if "url" not in server or against or peer or engine:

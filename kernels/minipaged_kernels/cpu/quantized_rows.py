@@ -33,7 +33,7 @@ from minipaged_kernels.quantization import GROUP, LARGEST, SMALLEST_SCALE
 SCALE, TERMS = WORDS, WORDS + 1
 RECORD = TERMS + 2
 
-_IN_FIRST_HALF = np.repeat(np.float32([1, 0]), GROUP // 2)
+_IN_FIRST_HALF = np.repeat(np.array([1, 0], np.float32), GROUP // 2)
 
 
 @kernel(serial_below=2 * FEW_ROWS)
