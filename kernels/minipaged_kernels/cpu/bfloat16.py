@@ -16,6 +16,8 @@ from minipaged_kernels.cpu.vector import address, narrow
 class Bfloat16Linear(Float32Linear):
     """Weights and inputs are rounded to bfloat16. Sums and outputs are float32."""
 
+    has_wide_tile = False
+
     def pack(self, rows: Tensor) -> np.ndarray:
         pairs = F.pad(rows.to(torch.bfloat16), (0, self.inputs % 2)).unflatten(0, (-1, WIDTH))
         return as_format(pairs, formats.BFLOAT16_PAIRS).swapaxes(1, 2)

@@ -102,15 +102,16 @@ class Kernel:
         self._built: set[Any] = set()
 
     def __call__(self, *arguments: Any) -> None:
-        if arguments[self.typed_by].dtype not in self._built:
-            self._build(arguments)
+        self.compile(*arguments)
         launch = self.serial if len(arguments[0]) < self.serial_below else self.threaded, arguments
         if _this_thread.recording is not None:
             _this_thread.recording.append(launch)
         _run([launch])
 
-    def _build(self, arguments: tuple[Any, ...]) -> None:
-        """Compile both builds at the first call, so that no later step stalls."""
+    def compile(self, *arguments: Any) -> None:
+        """Both builds at once, so that no later step stalls."""
+        if arguments[self.typed_by].dtype in self._built:
+            return
         signature = tuple(numba.typeof(argument) for argument in arguments)
         thread_count()  # compiling starts the threads, so choose their layer first
         with _launch_lock, event.install_listener("numba:compile", _notice):

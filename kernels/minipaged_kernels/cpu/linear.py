@@ -16,6 +16,7 @@ from minipaged_kernels.cpu.jit import FEW_ROWS, kernel, thread_count
 from minipaged_kernels.cpu.matmul import matmul, matvec
 from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
 from minipaged_kernels.cpu.vector import address, lane, load
+from minipaged_kernels.cpu.wide_matmul import FEWEST_WIDE_ROWS, wide_matmul
 from minipaged_kernels.matrices import WEIGHTS_AT_ONCE, Matrix, QuantizedMatrix
 
 CACHE_WAY = 4096  # addresses this far apart compete for one set of the L1 cache, of 8 to 12 lines
@@ -81,6 +82,8 @@ def _whole_panels(rows: Matrix) -> Matrix:
 class Float32Linear(PackedLinear):
     """Float32 products. Weights stay in the checkpoint's 16 bits, which widen exactly."""
 
+    has_wide_tile = WIDTH == 32
+
     def pack(self, rows: Tensor) -> np.ndarray:
         # NumPy transposes these faster than torch, and leaves no threads spinning.
         rows = rows.unflatten(0, (-1, WIDTH))
@@ -101,8 +104,13 @@ class Float32Linear(PackedLinear):
     def multiply(self, x: np.ndarray, out: np.ndarray) -> None:
         if len(x) == 1:
             matvec(self.panels, self.bias, self.prepare(x), out, thread_count())
-        else:
-            matmul(self.panels, self.bias, stagger(self.prepare(x)), out, thread_count())
+            return
+        arguments = self.panels, self.bias, stagger(self.prepare(x)), out, thread_count()
+        if self.has_wide_tile and len(self.panels) % 2 == 0:
+            if len(x) >= FEWEST_WIDE_ROWS:
+                return wide_matmul(*arguments)
+            wide_matmul.compile(*arguments)  # while warming up, and not at the first long prompt
+        matmul(*arguments)
 
     def multiply_grouped(
         self, panels: np.ndarray, x: np.ndarray, starts: np.ndarray, out: np.ndarray

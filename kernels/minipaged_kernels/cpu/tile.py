@@ -59,9 +59,10 @@ def build_products(height: int, side_by_side: bool = False) -> Any:
     return add_products
 
 
-def build_tile(height: int, build_loop: BuildLoop) -> Any:
-    shorter = build_tile(height - 1, build_loop) if height > 1 else _nothing
-    add = build_loop(height)
+def build_tile(height: int, build_loop: BuildLoop, vectors: int = 1) -> Any:
+    """Each row has so many `vectors` of sums, and the tile is that many times WIDTH wide."""
+    shorter = build_tile(height - 1, build_loop, vectors) if height > 1 else _nothing
+    add, size = build_loop(height), height * vectors
 
     @inline
     def tile(
@@ -71,12 +72,12 @@ def build_tile(height: int, build_loop: BuildLoop) -> Any:
         """out[rows, WIDTH] = start[rows, WIDTH] + a[rows, depth] @ b[depth, WIDTH]."""
         if rows < height:
             return shorter(out, start, a, b, rows, depth, upcoming, spacing)
-        sums = registers(height)
-        for row in range(height):
-            sums[row] = load(row_of(start, row))
+        sums = registers(size)
+        for i in range(size):
+            sums[i] = load(row_of(start, i // vectors) + i % vectors * WIDTH)
         add(sums, a, b, depth, upcoming, spacing)
-        for row in range(height):
-            store(row_of(out, row), sums[row])
+        for i in range(size):
+            store(row_of(out, i // vectors) + i % vectors * WIDTH, sums[i])
 
     return tile
 
@@ -86,8 +87,8 @@ def _nothing(*arguments: Any) -> None:
     """A tile of no rows."""
 
 
-def build_multiply(height: int, build_loop: BuildLoop) -> Any:
-    tile = build_tile(height, build_loop)
+def build_multiply(height: int, build_loop: BuildLoop, vectors: int = 1) -> Any:
+    tile = build_tile(height, build_loop, vectors)
 
     @inline
     def multiply(
