@@ -26,7 +26,7 @@ from minipaged_kernels.cpu.steps import (
     load_scale,
     load_words,
 )
-from minipaged_kernels.cpu.target import HAS_FMA, WIDTH
+from minipaged_kernels.cpu.target import FEATURES, HAS_FMA, WIDTH
 from minipaged_kernels.cpu.tile import TILE_ROWS, Matrix, Upcoming, build_multiply, row_of
 from minipaged_kernels.cpu.vector import (
     Pointer,
@@ -35,6 +35,7 @@ from minipaged_kernels.cpu.vector import (
     fma,
     load,
     multiply_add,
+    opaque,
     prefetch,
     registers,
     splat,
@@ -42,6 +43,9 @@ from minipaged_kernels.cpu.vector import (
 )
 
 INTEGER_TILE_ROWS = TILE_ROWS // 2  # each row has integer sums as well as float ones
+# Only here do the registers have room for all of a step's words, and for what is done with them.
+# Elsewhere the words wait in the L1 cache, and a loop over them must not be unrolled, or it spills.
+WORDS_FIT_REGISTERS = WIDTH == 32 and "avx512vnni" in FEATURES
 # By the weights' bits: how many words' products fit 16 bits. With 5 bits, 8 * 31 * 127 does.
 WORDS_IN_16_BITS = {2: 4, 5: 4, 6: 2, 8: 1}
 
@@ -60,6 +64,11 @@ class Operands(NamedTuple):
     layout: Layout
 
 
+@inline
+def _count(rounds: int) -> int:
+    return rounds if WORDS_FIT_REGISTERS or rounds <= 2 else opaque(rounds)
+
+
 def _build_step(height: int, bits: int, groups: int, has_minimums: bool) -> Any:
     at_once, size = WORDS_IN_16_BITS[bits], WORDS // groups
 
@@ -72,10 +81,11 @@ def _build_step(height: int, bits: int, groups: int, has_minimums: bool) -> Any:
         for group in range(groups):
             for row in range(height):
                 integers[row] = splat(ROUNDER if has_minimums else x[row * RECORD + TERMS + group])
-            for first in range(group * size, (group + 1) * size, at_once):
+            for run in range(_count(size // at_once)):
+                first = group * size + run * at_once
                 for row in range(height):
                     partial[row] = begin_sums(step, integers[row])
-                for word in range(first, first + at_once):
+                for word in range(first, first + _count(at_once)):
                     fence()  # two words at once would need more registers than there are
                     weights = load(words + word * VECTOR_BYTES)
                     for row in range(height):
@@ -97,9 +107,29 @@ def _build_step(height: int, bits: int, groups: int, has_minimums: bool) -> Any:
     return add_step
 
 
+def _build_rows(height: int, bits: int, groups: int, has_minimums: bool) -> Any:
+    add_step = _build_step(height, bits, groups, has_minimums)
+
+    @inline
+    def add_rows(
+        sums: Pointer, x: Pointer, start: int, stop: int,
+        words: Pointer, scales: Pointer, minimums: Pointer, step: Pointer,
+    ) -> None:  # fmt: skip
+        totals = registers(height)
+        for first in range(start, stop, height):
+            for row in range(height):
+                totals[row] = load(sums + (first + row) * WIDTH)
+            add_step(totals, x + first * RECORD, words, scales, minimums, step)
+            for row in range(height):
+                store(sums + (first + row) * WIDTH, totals[row])
+
+    return add_rows
+
+
 def build_holding_weights(fewest_bits: int, most_bits: int, groups: int, has_minimums: bool) -> Any:
     """For types of either number of bits. Beside 8, the 4 bits are IQ4's."""
-    add_step = _build_step(1, most_bits, groups, has_minimums)
+    height = 1 if WORDS_FIT_REGISTERS else INTEGER_TILE_ROWS
+    add_tiles, add_rest = (_build_rows(n, most_bits, groups, has_minimums) for n in (height, 1))
 
     @inline
     def add_rows(
@@ -114,11 +144,10 @@ def build_holding_weights(fewest_bits: int, most_bits: int, groups: int, has_min
             scales[group] = load_scale(block, step, layout, 0, group)
             if has_minimums:
                 minimums[group] = load_scale(block, step, layout, 1, group)
-        total = registers(1)
-        for row in range(rows):
-            total[0] = load(sums + row * WIDTH)
-            add_step(total, x + row * RECORD, as_bytes(words), scales, minimums, step)
-            store(sums + row * WIDTH, total[0])
+        tiled, weights = rows - rows % height, (as_bytes(words), scales, minimums, step)
+        add_tiles(sums, x, 0, tiled, *weights)
+        if height > 1:
+            add_rest(sums, x, tiled, rows, *weights)
 
     @helper
     def multiply(out: Matrix, bias: Pointer, operands: Operands, sums: Pointer) -> None:

@@ -23,6 +23,7 @@ AVX2, AVX-512 or NEON for them. The kernels can be read with this list alone:
     stream(p, v)                a store that bypasses the caches, for p at a multiple of WIDTH
     finish_streams()            wait until other threads can see those
     fence()                     no instruction: it stops the compiler from merging loop rounds
+    opaque(x)                   no instruction: an integer or a pointer that the compiler cannot know
 
 For an int64 that threads share:
 
@@ -193,6 +194,14 @@ def fence(_: Any) -> Any:
         b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     return types.void(), emit(build)
+
+
+@intrinsic
+def opaque(_: Any, x: Any) -> Any:
+    def build(b: Any, x: Any) -> Any:
+        return b.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], side_effect=False)
+
+    return types.unliteral(x)(types.unliteral(x)), emit(build)
 
 
 @intrinsic
