@@ -25,7 +25,8 @@ STREAMED_ROWS, STREAMED_ROWS_OF_8_BITS = 16, 4
 # Each has loops of its own. In one loop for all, the weights would not stay in registers.
 _q2_k = build_holding_weights(2, 2, groups=2, has_minimums=True)
 _q3_k_or_q6_k = build_holding_weights(3, 6, groups=2, has_minimums=False)
-_q4_or_q5_with_minimums = build_holding_weights(4, 5, groups=1, has_minimums=True)
+_q4_with_minimums = build_holding_weights(4, 4, groups=1, has_minimums=True)
+_q5_with_minimums = build_holding_weights(5, 5, groups=1, has_minimums=True)
 _q4_or_q5 = build_holding_weights(4, 5, groups=1, has_minimums=False)
 _iq4_or_8_bits = build_holding_weights(4, 8, groups=1, has_minimums=False)
 
@@ -103,7 +104,9 @@ def _multiply(out: Matrix, bias: Pointer, operands: Operands, sums: Pointer) -> 
         _q2_k(out, bias, operands, sums)
     elif layout.groups == 2:
         _q3_k_or_q6_k(out, bias, operands, sums)
+    elif layout.kinds == 2 and layout.bits == 4:
+        _q4_with_minimums(out, bias, operands, sums)
     elif layout.kinds == 2:
-        _q4_or_q5_with_minimums(out, bias, operands, sums)
+        _q5_with_minimums(out, bias, operands, sums)
     else:
         _q4_or_q5(out, bias, operands, sums)

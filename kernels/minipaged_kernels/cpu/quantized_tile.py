@@ -47,7 +47,7 @@ INTEGER_TILE_ROWS = TILE_ROWS // 2  # each row has integer sums as well as float
 # Elsewhere the words wait in the L1 cache, and a loop over them must not be unrolled, or it spills.
 WORDS_FIT_REGISTERS = WIDTH == 32 and "avx512vnni" in FEATURES
 # By the weights' bits: how many words' products fit 16 bits. With 5 bits, 8 * 31 * 127 does.
-WORDS_IN_16_BITS = {2: 4, 5: 4, 6: 2, 8: 1}
+WORDS_IN_16_BITS = {2: 4, 4: 8, 5: 4, 6: 2, 8: 1}
 
 
 class Operands(NamedTuple):
