@@ -52,7 +52,7 @@ test-all: $(VENV)/.installed-router
 test-arm: $(VENV)/arm/.installed
 	PYTHONPATH=$(VENV)/arm/wheels:.:kernels NUMBA_CACHE_DIR=$(VENV)/arm/numba \
 		qemu-aarch64 -cpu $(ARM_CPU) -L $(VENV)/arm/root $(VENV)/arm/root/usr/bin/python3.11 \
-		-m pytest tests/kernels/test_cpu_kernels.py tests/kernels/test_cpu_formats.py -k 'not reference'
+		-m pytest tests/kernels/test_cpu_kernels.py tests/kernels/test_cpu_formats.py tests/kernels/test_gguf_kernels.py -k 'not reference'
 
 # Windows' Python and wheels, under Wine. Needs micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
 test-windows: $(WINE_DIR)/.installed

@@ -30,6 +30,7 @@ status = pytest.main([
     "-q", "-p", "no:cacheprovider", "-m", "not hub", "-k", "not reference",
     "tests/kernels/test_cpu_kernels.py",
     "tests/kernels/test_cpu_formats.py",
+    "tests/kernels/test_gguf_kernels.py",
     "tests/kernels/test_cpu_stealing.py",
     "tests/kernels/test_hybrid_kernels.py",
     "tests/engine/test_same_bits.py",
@@ -42,10 +43,14 @@ ASSEMBLY = """
 import numba, numpy as np, sys
 from minipaged_kernels.cpu import formats
 from minipaged_kernels.cpu.matmul import matmul
+from minipaged_kernels.cpu.quantized_matmul import quantized_matmul
 panels, x = np.empty((1, 1, 1), getattr(formats, sys.argv[1])), np.empty((1, 1), np.float32)
-signature = tuple(map(numba.typeof, (panels, x[0], x, x, 1)))
-matmul.serial.compile(signature)  # never run, since this processor may lack the instruction
-print(matmul.serial.inspect_asm(signature))
+kernel, arguments, numbers = matmul, (panels, x[0], x, x, 1), np.empty(1, np.int64)
+if sys.argv[1] == "INT8":
+    kernel, arguments = quantized_matmul, (panels[None], numbers, x[0], x[None], numbers, x, 1)
+signature = tuple(map(numba.typeof, arguments))
+kernel.serial.compile(signature)  # never run, since this processor may lack the instruction
+print(kernel.serial.inspect_asm(signature))
 """
 
 IMITATE_VNNI = """
@@ -82,6 +87,7 @@ def test_other_vector_widths_under_the_workqueue_layer(width):
     [
         pytest.param(AVX2 + ",+avxvnni", "INT8", r"\{vex\}\s+vpdpbusd.*ymm", marks=SLOW),
         pytest.param(AVX2, "INT8", r"vpmaddubsw.*ymm", marks=EXHAUSTIVE),
+        pytest.param(AVX512, "INT8", r"vpmaddubsw.*zmm", marks=EXHAUSTIVE),
         pytest.param(AVX512 + ",+avx512vnni", "INT8", r"vpdpbusd.*zmm", marks=EXHAUSTIVE),
         pytest.param(AVX512 + ",+avx512bf16", "BFLOAT16_PAIRS", "vdpbf16ps.*zmm", marks=EXHAUSTIVE),
     ],
@@ -91,6 +97,16 @@ def test_each_processor_gets_its_instruction(features, format_name, instruction,
     run = run_python("-c", ASSEMBLY, format_name, NUMBA_CACHE_DIR=str(tmp_path), **target)
     assert run.returncode == 0, run.stderr
     assert re.search(instruction, run.stdout)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif("avx512bw" not in FEATURES, reason="runs as processors with fewer instructions")
+@pytest.mark.parametrize("features", [AVX512, "+sse2"], ids=["without VNNI", "without FMA or F16C"])
+def test_quantised_products_on_older_processors(features, tmp_path):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    arguments = "-q", "-p", "no:cacheprovider", "tests/kernels/test_gguf_kernels.py"
+    run = run_python("-m", "pytest", *arguments, NUMBA_CACHE_DIR=str(tmp_path), **target)
+    assert run.returncode == 0, run.stdout[-3000:]
 
 
 @pytest.mark.exhaustive

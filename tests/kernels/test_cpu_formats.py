@@ -12,6 +12,7 @@ from minipaged_kernels.cpu import CpuBackend, formats, products, record, self_ch
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
 from minipaged_kernels.cpu.linear import Float32Linear, stagger
 from minipaged_kernels.cpu.quantized import IntegerLinear, PlainIntegerLinear
+from minipaged_kernels.cpu.wide_matmul import DEPTH, FEWEST_WIDE_ROWS, MOST_ROWS
 from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 from minipaged_kernels.reference import ReferenceBackend
 from support import kernel_checks as checks
@@ -27,8 +28,8 @@ def with_cache(backend, kv_dtype):
     return ReferenceBackend(torch.device("cpu"), torch.float32, kv_dtype)
 
 
-def in_int8(x, scale_dtype=torch.float32):
-    return dequantize(*quantize(x, scale_dtype), x.shape[1])
+def in_int8(x, scale_dtype=torch.float32, limits_pairs=False):
+    return dequantize(*quantize(x, scale_dtype, limits_pairs), x.shape[1])
 
 
 def test_quantising_by_hand():
@@ -39,22 +40,29 @@ def test_quantising_by_hand():
     assert scales.flatten().tolist() == pytest.approx([2, 0.5 / 127])
 
 
+def test_limiting_pairs_by_hand():
+    x = torch.zeros(2, 32)
+    x[0, :4], x[1, :4] = torch.tensor([200, 54, 200, -200]), torch.tensor([54, -254, -200, 0])
+    integers, scales = quantize(x, limits_pairs=True)
+    assert integers[:, 0, :4].tolist() == [[100, 27, 100, -100], [27, -127, -100, 0]]
+    assert scales.flatten().tolist() == [2, 2]
+
+
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_int8_products(outputs, inputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
     ops, rounded = CpuBackend(layer=IntegerLinear), in_int8(weight, torch.bfloat16)
-    layer, plain = (
-        ops.linear(weight, bias),
-        CpuBackend(layer=PlainIntegerLinear).linear(weight, bias),
-    )
+    layer = ops.linear(weight, bias)
+    plain = CpuBackend(layer=PlainIntegerLinear).linear(weight, bias)
     reference = QuantizedLinear(weight, bias, torch.float32)
     for rows in ROWS:
         x = torch.randn(rows, inputs)
-        exact = in_int8(x).double() @ rounded.double().T + bias.double()
-        checks.assert_close(ops, layer(x.numpy()), exact)
-        checks.assert_close(ops, reference(x), exact)
-        assert (layer(x.numpy()) == plain(x.numpy())).all()
+        for each in (layer, plain):
+            inputs_as_rounded = in_int8(x, limits_pairs=each.limits_pairs)
+            exact = inputs_as_rounded.double() @ rounded.double().T + bias.double()
+            checks.assert_close(ops, each(x.numpy()), exact)
+            checks.assert_close(ops, reference(x, each.limits_pairs), exact)
     ids = torch.tensor([0, outputs - 1, *torch.randint(outputs, (40,))])
     for rows in (layer.lookup(ids.numpy()), plain.lookup(ids.numpy()), reference.lookup(ids)):
         assert torch.equal(torch.as_tensor(rows), rounded[ids])
@@ -66,7 +74,8 @@ def test_the_largest_integers_do_not_saturate(rows):
     layer = CpuBackend(layer=IntegerLinear).linear(127 * signs)
     for sign in signs:
         x = 127 * sign.expand(rows, 64).contiguous()
-        assert torch.equal(torch.as_tensor(layer(x.numpy())), x @ (127 * signs).T)
+        expected = in_int8(x, limits_pairs=layer.limits_pairs) @ (127 * signs).T
+        assert torch.equal(torch.as_tensor(layer(x.numpy())), expected)
 
 
 def test_int8_with_zeros_and_with_rows_of_very_different_sizes():
@@ -90,9 +99,7 @@ def test_a_broken_row_stays_broken_and_harms_no_other(layer, broken):
 
 
 @pytest.mark.parametrize("rows", [2, 13, 125])
-@pytest.mark.parametrize(
-    ("layer", "inputs"), [(Float32Linear, 1024), (Bfloat16Linear, 2048), (IntegerLinear, 16384)]
-)
+@pytest.mark.parametrize(("layer", "inputs"), [(Float32Linear, 1024), (Bfloat16Linear, 2048)])
 def test_staggered_rows_keep_their_bits_and_are_replayed(layer, inputs, rows):
     torch.manual_seed(0)
     linear = CpuBackend(layer=layer).linear(torch.randn(33, inputs))
@@ -101,6 +108,18 @@ def test_staggered_rows_keep_their_bits_and_are_replayed(layer, inputs, rows):
     replay = record(lambda: linear(x))
     x[:] = torch.randn(x.shape).numpy()
     assert (replay() == np.concatenate([linear(row[None]) for row in x])).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(61, 3), (128, 2 * DEPTH + 5)])
+def test_a_long_prompts_wide_tile_gives_the_usual_bits(dtype, outputs, inputs, monkeypatch):
+    monkeypatch.setattr(Float32Linear, "has_wide_tile", True)  # at any vector width
+    torch.manual_seed(0)
+    linear = CpuBackend().linear(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs))
+    for rows in (FEWEST_WIDE_ROWS + 1, 2 * MOST_ROWS + 3):
+        x = torch.randn(rows, inputs).numpy()
+        in_pieces = [linear(x[first : first + 50]) for first in range(0, rows, 50)]
+        assert (linear(x) == np.concatenate(in_pieces)).all()
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)

@@ -8,7 +8,7 @@ from minipaged import learn
 from minipaged.learn.diagrams.formats import number_formats
 from minipaged.learn.pictures.rounding_errors import divergences, outliers
 from minipaged_kernels.cpu import CpuBackend
-from minipaged_kernels.cpu.quantized import IntegerLinear
+from minipaged_kernels.cpu.quantized import PlainIntegerLinear
 from support.lesson_cases import make_case
 
 lesson = learn.Course().lesson
@@ -23,7 +23,7 @@ def test_lesson_10s_matmul_is_the_engines():
     torch.manual_seed(0)
     weight, x = torch.randint(-127, 128, (1100, 64)) / 64, torch.randn(3, 64)
     weight[:, ::32] = 127 / 64  # so that the engine's 16-bit scales lose nothing
-    engines = CpuBackend(layer=IntegerLinear).linear(weight)(x.numpy())
+    engines = CpuBackend(layer=PlainIntegerLinear).linear(weight)(x.numpy())
     ours = lesson(10).integer_linear(weight)(x)
     torch.testing.assert_close(ours, torch.from_numpy(engines), atol=1e-4, rtol=1e-4)
     assert (ours - x @ weight.T).abs().max() > 0.01

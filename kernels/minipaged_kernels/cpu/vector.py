@@ -23,7 +23,7 @@ AVX2, AVX-512 or NEON for them. The kernels can be read with this list alone:
     stream(p, v)                a store that bypasses the caches, for p at a multiple of WIDTH
     finish_streams()            wait until other threads can see those
     fence()                     no instruction: it stops the compiler from merging loop rounds
-    opaque(x)                   no instruction: an integer or a pointer that the compiler cannot know
+    opaque(x)                   no instruction: x, but the compiler cannot know its value
 
 For an int64 that threads share:
 
