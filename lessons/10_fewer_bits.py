@@ -611,14 +611,14 @@ largest = np.abs(original).argmax()
 print("bytes   ", block[:2].tobytes().hex(" "), "|", block[2:].tobytes().hex(" "))
 print("scale   ", f"{scale:.5f}")
 print("integers", *integers)
-for i in sorted({0, 1, 16, largest}):
+for i in sorted({0, 1, 17, largest}):
     value = f"{integers[i]:2} × {scale:.5f} = {integers[i] * scale:7.4f}"
     print(f"weight {i:2} was {original[i]:7.4f}, and is now {value}")
 print("The package reads the same:", (integers * scale == gguf.dequantize(block, Q4_0)).all())
 
 # %% [markdown]
-# Check weights 0 and 16 against the first byte after the bar. Each hexadecimal digit is half a byte:
-# the right one, less 8, is the integer of weight 0, and the left one is that of weight 16.
+# Check weights 1 and 17 against the second byte after the bar. Each hexadecimal digit is half a byte:
+# the right one, less 8, is the integer of weight 1, and the left one is that of weight 17.
 #
 # There is one difference from your `quantize`. The weight of the largest size always gets the integer
 # −8, which we left unused. If that weight is positive, the *scale* is made negative. So the step is

@@ -22,7 +22,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 class Scales(NamedTuple):
     """A scale for each group, or a minimum: its block's factor times its own multiplier."""
 
-    factors: ndarray  # float16 [..., 1] for each block
+    factors: ndarray  # float16 [..., 1] for each block. Our int8 packs bfloat16's bits, as uint16
     multipliers: ndarray | None = None  # int8 [..., groups]. None where a block is one group
 
     def values(self) -> ndarray:

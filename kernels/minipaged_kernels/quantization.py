@@ -21,7 +21,8 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """[rows, size] -> int8 [rows, groups, GROUP], and scales [rows, groups, 1].
 
-    With `limits_pairs`, the sum of each two neighbours fits as well: see `cpu/products.py`.
+    With `limits_pairs`, the sum of each two neighbours fits as well. That is a little coarser, and
+    is how x86 without VNNI rounds activations for weights of 8 bits: see `cpu/products.py`.
     """
     groups = F.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     sizes = groups.abs()
@@ -45,10 +46,9 @@ class QuantizedLinear:
         self.integers, self.scales = quantize(weight, WEIGHT_SCALE_DTYPE)
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
 
-    def __call__(self, x: Tensor, limits_pairs: bool = False) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         weight = dequantize(self.integers, self.scales, self.inputs)
-        rounded = dequantize(*quantize(x, limits_pairs=limits_pairs), self.inputs)
-        return F.linear(rounded, weight, self.bias).to(self.dtype)
+        return F.linear(dequantize(*quantize(x), self.inputs), weight, self.bias).to(self.dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
         return dequantize(self.integers[ids], self.scales[ids], self.inputs).to(self.dtype)

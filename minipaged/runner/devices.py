@@ -155,5 +155,7 @@ def _cpu_backend(
             fall_back("This processor cannot convert float16", "Using a bfloat16 cache")
         kv_dtype = torch.bfloat16
     layer = choose_layer(dtype, bool(config.quantization), fall_back)
-    gguf_layer = choose_layer(dtype, True, fall_back) if keeps_quantized else None
+    gguf_layer = None
+    if keeps_quantized:
+        gguf_layer = layer if config.quantization else choose_layer(dtype, True, fall_back)
     return CpuBackend(dtype, kv_dtype, layer, gguf_layer)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minipaged.config import DEFAULT_MODEL
+from support.gguf_files import blocky_model, from_model
 from support.harness import CHEAPER_FORMATS, greedy_with_logits, harsh_llm
 from support.tiny import FAMILIES, HYBRIDS, random_ids, tiny_model
 
@@ -19,7 +20,19 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "formats"), CASES, ids=str)
 def test_logits_are_bit_identical(family, formats):
-    start = partial(harsh_llm, DEFAULT_MODEL if family == "real" else tiny_model(family), **formats)
+    model = DEFAULT_MODEL if family == "real" else tiny_model(family)
+    check_bits(partial(harsh_llm, model, **formats))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma4_text", "qwen3_5_moe_text"])
+def test_a_gguf_files_logits_are_bit_identical(family, tmp_path):
+    file = from_model(blocky_model(family, width=256)).quantize("Q4_0", "Q8_0", "Q5_1", "IQ4_NL")
+    path = file.write(tmp_path / "model.gguf")
+    assert harsh_llm(path, skip_tokenizer_init=True).engine.runner.backend.keeps_quantized
+    check_bits(partial(harsh_llm, path, skip_tokenizer_init=True))
+
+
+def check_bits(start):
     prompt = random_ids(45)
     others = [random_ids(length, seed=length) for length in (1, 30, 7, 70, 2, 19, 4, 11)]
 

@@ -9,10 +9,11 @@ import torch
 from minipaged.runner import flatten
 from minipaged.sequence import Chunk, Sequence
 from minipaged_kernels.cpu import CpuBackend, formats, products, record, self_check
+from minipaged_kernels.cpu import linear as linear_module
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
 from minipaged_kernels.cpu.linear import Float32Linear, stagger
 from minipaged_kernels.cpu.quantized import IntegerLinear, PlainIntegerLinear
-from minipaged_kernels.cpu.wide_matmul import DEPTH, FEWEST_WIDE_ROWS, MOST_ROWS
+from minipaged_kernels.cpu.wide_matmul import DEPTH, FEWEST_WIDE_ROWS, MOST_ROWS, suits_wide_tile
 from minipaged_kernels.quantization import QuantizedLinear, dequantize, quantize
 from minipaged_kernels.reference import ReferenceBackend
 from support import kernel_checks as checks
@@ -62,7 +63,7 @@ def test_int8_products(outputs, inputs):
             inputs_as_rounded = in_int8(x, limits_pairs=each.limits_pairs)
             exact = inputs_as_rounded.double() @ rounded.double().T + bias.double()
             checks.assert_close(ops, each(x.numpy()), exact)
-            checks.assert_close(ops, reference(x, each.limits_pairs), exact)
+        checks.assert_close(ops, reference(x), exact)  # the plain code's, which limits no pairs
     ids = torch.tensor([0, outputs - 1, *torch.randint(outputs, (40,))])
     for rows in (layer.lookup(ids.numpy()), plain.lookup(ids.numpy()), reference.lookup(ids)):
         assert torch.equal(torch.as_tensor(rows), rounded[ids])
@@ -114,12 +115,18 @@ def test_staggered_rows_keep_their_bits_and_are_replayed(layer, inputs, rows):
 @pytest.mark.parametrize(("outputs", "inputs"), [(61, 3), (128, 2 * DEPTH + 5)])
 def test_a_long_prompts_wide_tile_gives_the_usual_bits(dtype, outputs, inputs, monkeypatch):
     monkeypatch.setattr(Float32Linear, "has_wide_tile", True)  # at any vector width
+    monkeypatch.setattr(linear_module, "suits_wide_tile", lambda rows, *_: rows > 50)
     torch.manual_seed(0)
     linear = CpuBackend().linear(torch.randn(outputs, inputs).to(dtype), torch.randn(outputs))
     for rows in (FEWEST_WIDE_ROWS + 1, 2 * MOST_ROWS + 3):
         x = torch.randn(rows, inputs).numpy()
         in_pieces = [linear(x[first : first + 50]) for first in range(0, rows, 50)]
         assert (linear(x) == np.concatenate(in_pieces)).all()
+
+
+def test_the_wide_tile_is_for_many_rows_and_enough_tasks():
+    assert suits_wide_tile(rows=512, panels=18, threads=2)
+    assert not any(suits_wide_tile(*each) for each in [(64, 96, 2), (512, 19, 2), (512, 18, 8)])
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)

@@ -144,3 +144,11 @@ def test_experts_give_the_bits_of_separate_layers(names, tokens):
         first, second = layers[expert]
         inner = ops.activate(first(x[row : row + 1]), Activation.SILU, gated=True)
         assert (out[row] == second(inner)).all()
+
+
+def test_experts_of_two_types_that_take_the_same_room_are_refused():
+    pairs = [
+        (random_matrix(name, 64, 1), random_matrix(name, 32, 1)) for name in ("Q4_0", "IQ4_NL")
+    ]
+    with pytest.raises(ValueError, match="Q4_0 and IQ4_NL"):
+        CpuBackend(gguf_layer=IntegerLinear).experts(pairs, 2, Activation.SILU)

@@ -14,7 +14,7 @@ from minipaged_kernels.cpu.buffers import Arena
 from minipaged_kernels.cpu.jit import ALWAYS, FEW_ROWS, kernel
 from minipaged_kernels.cpu.linear import PackedLinear, join_columns, without_padding
 from minipaged_kernels.experts import SIGMOID_EPS
-from minipaged_kernels.matrices import Matrix, Stacked
+from minipaged_kernels.matrices import Matrix, QuantizedMatrix, Stacked
 
 Pack = Callable[[Matrix, Arena], PackedLinear]
 
@@ -25,6 +25,7 @@ class Stack(Arena):
     To each layer that is packed, it is the arena: it hands out that expert's place.
     """
 
+    kind: str
     first: PackedLinear  # all are alike, so it multiplies for every one
 
     def __init__(self, count: int, arena: Arena) -> None:
@@ -32,7 +33,10 @@ class Stack(Arena):
         self.count, self.arena, self.filled = count, arena, 0
 
     def append(self, matrix: Matrix, pack: Pack) -> None:
-        layer = pack(matrix, self)
+        kind = matrix.type.name if isinstance(matrix, QuantizedMatrix) else "floats"
+        if self.filled and kind != self.kind:  # two types may take the same room
+            raise ValueError(f"The experts of one layer differ: {self.kind} and {kind}.")
+        layer, self.kind = pack(matrix, self), kind
         self.first, self.filled = self.first if self.filled else layer, self.filled + 1
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

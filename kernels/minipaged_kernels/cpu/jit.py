@@ -199,7 +199,7 @@ def _warn_once(message: str) -> None:
 
 class _CompileNotice(event.Listener):
     def on_start(self, _: Any) -> None:
-        _warn_once("Compiling the CPU kernels (about half a minute). Later starts reuse them.")
+        _warn_once("Compiling the CPU kernels (about a minute). Later starts reuse them.")
 
     def on_end(self, _: Any) -> None:
         pass

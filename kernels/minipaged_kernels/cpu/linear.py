@@ -16,7 +16,7 @@ from minipaged_kernels.cpu.jit import FEW_ROWS, kernel, thread_count
 from minipaged_kernels.cpu.matmul import matmul, matvec
 from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
 from minipaged_kernels.cpu.vector import address, lane, load
-from minipaged_kernels.cpu.wide_matmul import FEWEST_WIDE_ROWS, wide_matmul
+from minipaged_kernels.cpu.wide_matmul import suits_wide_tile, wide_matmul
 from minipaged_kernels.matrices import WEIGHTS_AT_ONCE, Matrix, QuantizedMatrix
 
 CACHE_WAY = 4096  # addresses this far apart compete for one set of the L1 cache, of 8 to 12 lines
@@ -106,8 +106,8 @@ class Float32Linear(PackedLinear):
             matvec(self.panels, self.bias, self.prepare(x), out, thread_count())
             return
         arguments = self.panels, self.bias, stagger(self.prepare(x)), out, thread_count()
-        if self.has_wide_tile and len(self.panels) % 2 == 0:
-            if len(x) >= FEWEST_WIDE_ROWS:
+        if self.has_wide_tile:
+            if suits_wide_tile(len(x), len(self.panels), thread_count()):
                 return wide_matmul(*arguments)
             wide_matmul.compile(*arguments)  # while warming up, and not at the first long prompt
         matmul(*arguments)

@@ -14,24 +14,23 @@ from llvmlite import binding, ir
 
 from minipaged_kernels.cpu import formats
 from minipaged_kernels.cpu.llvm import FLOATS, INTS, call, floats, integers, join, split
-from minipaged_kernels.cpu.target import FEATURES, WIDTH
+from minipaged_kernels.cpu.target import FEATURES, HAS_FMA, WIDTH
 
 Build = Callable[[Any, Any, Any, Any], Any]  # (b, x, w, sums) -> sums
 
 
 def fma(b: Any, x: Any, w: Any, sums: Any) -> Any:
-    return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, x, w, sums)
+    name = "fma" if HAS_FMA else "fmuladd"  # without the instruction, `fma` is a slow library call
+    return call(b, f"llvm.{name}.v{WIDTH}f32", FLOATS, x, w, sums)
 
 
 class Product(NamedTuple):
     name: str
     build: Build  # on one register's worth of words
     lanes: int = WIDTH
-    weight_offset: int = 0  # added to each weight of 8 bits as it is packed
+    weight_offset: int = 0  # a weight of 8 bits is stored with this added
     widen: Callable[[Any, Any, Any], Any] | None = None  # if `build` sums in 16 bits
-    limits_pairs: bool = (
-        False  # beside weights of 8 bits, two neighbours in x add up to 128 at most
-    )
+    limits_pairs: bool = False  # see `_vpmaddubsw`
 
     def __call__(self, b: Any, *operands: Any) -> Any:
         return self.by_register(b, self.build, *operands)

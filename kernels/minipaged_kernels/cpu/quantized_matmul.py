@@ -19,7 +19,7 @@ from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tile import Matrix, from_row, matrix, shifted
 from minipaged_kernels.cpu.vector import Pointer, address
 
-# Up to so many rows, reading takes longer than arithmetic, and several panels are read at once.
+# With up to so many rows in the mean pass, memory is the limit, and panels are read side by side.
 STREAMED_ROWS, STREAMED_ROWS_OF_8_BITS = 16, 4
 
 # Each has loops of its own. In one loop for all, the weights would not stay in registers.

@@ -6,7 +6,8 @@ the weights in that step. With S for the sum of the row's integers in the group,
     for weights with a minimum      S * SCALE, by which the minimum is multiplied
     for weights with a zero point   -S * zero point, from which the integer sum starts
 
-Such a start is added to ROUNDER. Integers that are added to that float's bits add to its value.
+Such a start is stored as the float ROUNDER + start. Floats within 2 ** 22 of ROUNDER step by 1, so
+adding integers to its bits adds them to its value. No step's sum comes near that limit.
 """
 
 import numpy as np

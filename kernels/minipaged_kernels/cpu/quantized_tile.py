@@ -1,8 +1,8 @@
 """The inner loops of the quantised matmul. There are two, around one piece of arithmetic.
 
-The float tile holds sums in registers while the weights go by. That suits weights of 8 bits, which
-are ready as they lie. Fewer bits take work to unpack, so there it is the other way round: a step's
-weights are held while all the rows go by, and the sums wait in the L1 cache.
+The float tile holds sums in registers while the weights go by. That suits many rows with weights of
+8 bits, which are ready as they lie. Fewer bits take work to unpack, so the other loop holds a step's
+weights while all the rows go by, and the sums wait in the L1 cache.
 
 Integer sums are exact, and each output adds up its steps in order. So a row's result has the same
 bits in either loop, alone or in any batch.
@@ -46,7 +46,8 @@ INTEGER_TILE_ROWS = TILE_ROWS // 2  # each row has integer sums as well as float
 # Only here do the registers have room for all of a step's words, and for what is done with them.
 # Elsewhere the words wait in the L1 cache, and a loop over them must not be unrolled, or it spills.
 WORDS_FIT_REGISTERS = WIDTH == 32 and "avx512vnni" in FEATURES
-# By the weights' bits: how many words' products fit 16 bits. With 5 bits, 8 * 31 * 127 does.
+# By the weights' bits: how many words of a group can be summed in 16 bits. A word puts two products
+# into each sum, so with 5 bits it is four words: 4 * 2 * 31 * 127 < 2 ** 15.
 WORDS_IN_16_BITS = {2: 4, 4: 8, 5: 4, 6: 2, 8: 1}
 
 
@@ -96,7 +97,7 @@ def _build_step(height: int, bits: int, groups: int, has_minimums: bool) -> Any:
             for row in range(height):
                 record, scale = x + row * RECORD, scales[group]
                 # Read as floats, the integers are ROUNDER + their sum, and need no converting.
-                if HAS_FMA:  # which rounds only once
+                if HAS_FMA:  # it rounds once, and a scale has so few bits that the product is exact
                     scaled = fma(integers[row], scale, scale * splat(-ROUNDER))
                 else:
                     scaled = (integers[row] - splat(ROUNDER)) * scale

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from minipaged_kernels.cpu import products
 from minipaged_kernels.cpu.bfloat16 import Bfloat16Linear
 from minipaged_kernels.cpu.buffers import Arena
 from minipaged_kernels.cpu.linear import Float32Linear, PackedLinear
 from minipaged_kernels.cpu.quantized import IntegerLinear, PlainIntegerLinear
-from minipaged_kernels.quantization import QuantizedLinear
+from minipaged_kernels.gguf_types import QUANT_TYPES
+from minipaged_kernels.matrices import QuantizedMatrix
+from minipaged_kernels.quantization import WEIGHT_SCALE_DTYPE, dequantize, quantize
 
 TOLERANCE = 1e-5  # both sides multiply the same rounded numbers
 
@@ -37,16 +40,28 @@ def choose_layer(
 
 
 def check_layer(kind: type[PackedLinear]) -> None:
-    """Rows of all 1 or all -1 quantise to ±127, which shows whether a sum saturates."""
+    """Rows of all 1 or all -1 quantise to the largest integers, which shows if a sum saturates."""
     generator = torch.Generator().manual_seed(0)
-    weight, x = (torch.randn(rows, 101, generator=generator).bfloat16() for rows in (77, 19))
+    weight, x = (torch.randn(rows, 256, generator=generator).bfloat16() for rows in (77, 19))
     weight[0], weight[1], x[0], x[1] = 1, -1, 1, -1
-    weight, x = weight.float(), x.float()
-    layer, expected = kind(weight, None, Arena()), x @ weight.T
+    weight, x = weight[:, :101].float(), x.float()
+    layer = kind(weight, None, Arena())
+    if not isinstance(layer, IntegerLinear):
+        return _compare(layer, x[:, :101], weight)
+    _compare(layer, x[:, :101], dequantize(*quantize(weight, WEIGHT_SCALE_DTYPE), 101))
+    for name in ("Q4_K", "Q6_K", "IQ4_XS"):  # these sum in 16 bits, or look their levels up
+        shape = 5, 1, QUANT_TYPES[name].block_bytes
+        data = torch.randint(64, shape, generator=generator, dtype=torch.uint8)  # finite factors
+        matrix = QuantizedMatrix(QUANT_TYPES[name], data.numpy())
+        _compare(kind(matrix, None, Arena()), x, matrix.float())
+
+
+def _compare(layer: PackedLinear, x: Tensor, weight: Tensor) -> None:
+    x = rounded = x.contiguous()
     if isinstance(layer, IntegerLinear):
-        expected = QuantizedLinear(weight, None, x.dtype)(x, layer.limits_pairs)
-    for rows in (1, len(x)):  # floats have a kernel for each
-        actual = torch.from_numpy(layer(x[:rows].numpy()))
-        error = float((actual - expected[:rows]).norm() / expected[:rows].norm())
+        rounded = dequantize(*quantize(x, limits_pairs=layer.limits_pairs), x.shape[1])
+    for rows in (1, len(x)):  # few rows and many take different loops
+        actual, expected = torch.from_numpy(layer(x[:rows].numpy())), rounded[:rows] @ weight.T
+        error = float((actual - expected).norm() / expected.norm())
         if not error <= TOLERANCE:  # written so that NaN fails
             raise ArithmeticError(f"a relative error of {error:.1e}")

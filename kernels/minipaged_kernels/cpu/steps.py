@@ -82,15 +82,13 @@ def pack(blocks: Blocks, layout: Layout) -> np.ndarray:
         by_lane = np.ascontiguousarray(array.reshape(panels, WIDTH, -1).swapaxes(1, 2))
         return by_lane.view(np.uint8).reshape(panels, count, *axes, -1)
 
+    # [panels, blocks, steps, WORDS, WIDTH]
     words = across_lanes(blocks.integers.view(np.uint32), layout.steps, WORDS).view(np.uint32)
     step, lowest = [], 0
     for bits in PLANES[layout.bits]:
-        fields = (
-            words >> lowest & (2**bits - 1) * EACH_BYTE
-        )  # [panels, blocks, steps, WORDS, WIDTH]
-        plane = sum(
-            fields[..., first : first + bits, :] << first for first in range(0, WORDS, bits)
-        )
+        fields = words >> lowest & (2**bits - 1) * EACH_BYTE
+        firsts = range(0, WORDS, bits)
+        plane = sum(fields[..., first : first + bits, :] << first for first in firsts)
         step.append(np.reshape(plane, (panels, count, layout.steps, -1)).view(np.uint8))
         lowest += bits
     kinds = [blocks.scales, blocks.minimums] if blocks.minimums else [blocks.scales]

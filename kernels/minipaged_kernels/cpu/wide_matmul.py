@@ -32,6 +32,12 @@ MOST_ROWS = 264  # of a task
 DEPTH = 1024  # so many inputs' weights stay in the L2 cache
 
 
+def suits_wide_tile(rows: int, panels: int, threads: int) -> bool:
+    """Its tasks are large, and every thread needs several for all to finish together."""
+    tasks = panels // 2 * -(-rows // MOST_ROWS)
+    return rows >= FEWEST_WIDE_ROWS and panels % 2 == 0 and tasks >= 4 * threads
+
+
 @kernel()
 def wide_matmul(
     panels: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, threads: int
