@@ -1,8 +1,8 @@
 """The inner loops of the quantised matmul. There are two, around one piece of arithmetic.
 
-The float tile holds sums in registers while the weights go by. That suits many rows with weights of
-8 bits, which are ready as they lie. Fewer bits take work to unpack, so the other loop holds a step's
-weights while all the rows go by, and the sums wait in the L1 cache.
+The float tile holds sums in registers while the weights go by. That suits many rows with weights
+of 8 bits, which are ready as they lie. Fewer bits take work to unpack, so the other loop holds a
+step's weights while all the rows go by, and the sums wait in the L1 cache.
 
 Integer sums are exact, and each output adds up its steps in order. So a row's result has the same
 bits in either loop, alone or in any batch.
