@@ -42,7 +42,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
         checks.one_of(PREFIX + "model", kind, KINDS)
         vocabulary = Vocabulary(metadata)
         add_bos = KINDS[str(kind)](backend, vocabulary)
-        backend.add_tokens(_added_tokens(vocabulary, metadata))
+        backend.add_tokens(_added_tokens(vocabulary, metadata, add_bos))
         backend.post_processor = _ends(vocabulary, add_bos, vocabulary.flag("add_eos_token", False))
         for name, role in ROLES.items():
             if (token_id := vocabulary.id_of(role)) is not None:
@@ -136,9 +136,12 @@ def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[
     return [(left, right) for _, _, left, right in ranked]
 
 
-def _added_tokens(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[AddedToken]:
+def _added_tokens(
+    vocabulary: Vocabulary, metadata: Mapping[str, Any], add_bos: bool
+) -> list[AddedToken]:
     """These are found in a text before it is split. Decoding may leave out the special ones."""
-    controls = {vocabulary.id_of("bos"), *end_token_ids(metadata)}  # whatever their type says
+    # Whatever their type says. But a BOS that is never added may be a config's leftover, and text.
+    controls = {vocabulary.id_of("bos") if add_bos else None, *end_token_ids(metadata)}
     # Phi-3's tokens swallow the spaces after them. Only the model's name says so.
     is_phi3 = re.search("phi-?3", str(metadata.get("general.name")).lower()) is not None
     added = []

@@ -186,6 +186,14 @@ def test_a_user_defined_token_is_one_token_and_survives_decoding():
     assert tokenizer.decode(ids, skip_special_tokens=True) == "<think><é>"
 
 
+def test_an_ordinary_token_that_is_named_as_bos_is_special_only_if_it_is_added():
+    bos = byte_level()["tokenizer.ggml.tokens"].index("b")
+    assert pieces(byte_level(bos_token_id=bos), "abc") == ["ab", "c"]
+    for add_bos, expected in [(False, "b"), (True, "")]:
+        tokenizer = build_tokenizer(byte_level(bos_token_id=bos, add_bos_token=add_bos))
+        assert tokenizer.decode([bos], skip_special_tokens=True) == expected
+
+
 def test_padding_is_no_text():
     tokenizer = build_tokenizer(byte_level({"": NORMAL, "<x>": CONTROL, "[PAD265]": UNUSED}))
     assert len(tokenizer) == 265
