@@ -40,6 +40,8 @@ def assert_same_as(model, path, **options):
         ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 3.0}}),
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}),
         ("qwen2", {"rope_parameters": YARN}),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.0}}),
+        ("qwen3", {"rope_parameters": YARN | {"attn_factor": 0.878}}),
         ("qwen3_5_text", {"linear_num_value_heads": 2}),
         (
             "gemma4_text",

@@ -260,6 +260,7 @@ def _settings(model):
             "rope.scaling.type": rope["rope_type"],
             "rope.scaling.factor": rope["factor"],
             "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+            "rope.scaling.yarn_attn_factor": rope.get("attention_factor", rope.get("attn_factor")),
             "rope.scaling.yarn_beta_fast": rope.get("beta_fast"),
             "rope.scaling.yarn_log_multiplier": rope.get("mscale_all_dim"),
         }

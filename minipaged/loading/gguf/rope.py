@@ -45,10 +45,13 @@ def scaled_rope(settings: Settings) -> dict[str, Any]:
     rope["original_max_position_embeddings"] = settings.integer(key, context, high=LONGEST_CONTEXT)
     rope |= settings.optional(
         settings.number,
-        attention_factor="rope.scaling.yarn_attn_factor",
         beta_fast="rope.scaling.yarn_beta_fast",
         beta_slow="rope.scaling.yarn_beta_slow",
     )
+    # The converter stores `attention_factor` here, but also DeepSeek-R1-0528-Qwen3's `attn_factor`,
+    # which Transformers ignores. Only the latter is below 1.
+    if (scale := settings.number("rope.scaling.yarn_attn_factor", 0)) >= 1:
+        rope["attention_factor"] = scale
     if multiplier := settings.number("rope.scaling.yarn_log_multiplier", 0):
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     return rope | settings.optional(settings.get, truncate="rope.scaling.yarn_truncate")
