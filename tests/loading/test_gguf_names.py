@@ -21,6 +21,7 @@ PUBLISHED = [
     "m_f16.gguf",
     "mmproj-m-F16.gguf",
     "mmproj-F32.gguf",
+    *(f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "dflash", "dspark", "eagle3")),
     "m-Q5_K_M.gguf",
     "m-UD-Q5_K_M.gguf",
     "Q8_0/m-00001-of-00002.gguf",

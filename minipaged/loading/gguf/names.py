@@ -13,7 +13,9 @@ logger = logging.getLogger("minipaged")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What is published beside a model: a vision tower, a quantiser's statistics, layers that guess.
-COMPANION = re.compile(r"mmproj|imatrix(_\w+)?\.gguf$|(^|/)mtp-[^/]*$", re.IGNORECASE)
+COMPANION = re.compile(
+    r"mmproj|imatrix(_\w+)?\.gguf$|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$", re.IGNORECASE
+)
 # With one of these, a folder is an ordinary model, whatever else it holds.
 ORDINARY = ADAPTER_CONFIG, SAFETENSORS, PICKLE, f"{SAFETENSORS}.index.json", f"{PICKLE}.index.json"
 
