@@ -128,6 +128,7 @@ def test_settings_that_do_nothing(llama, path):
     [
         ("llama", {"general.type": "adapter"}, {"x.lora_a": ONES}, "LoRA adapter"),
         ("clip", {}, {"v.patch_embd.weight": ONES}, "images or sound"),
+        ("gemma4", {}, {"token_embd.weight": ONES, "v.patch_embd.weight": ONES}, "Ollama's own"),
         ("none", {"general.type": "imatrix"}, {"x.counts": ONES}, "importance matrix"),
         ("llama", {}, {}, "only a vocabulary"),
         ("mamba", {}, {"token_embd.weight": ONES}, "architecture is 'mamba'.*qwen3"),

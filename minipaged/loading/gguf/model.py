@@ -82,6 +82,11 @@ def _architecture(parts: Parts) -> str:
             f"Its architecture is {name[:40]!r}, and GGUF files are supported only for "
             f"{', '.join(ARCHITECTURES)}. The model that it was made from may run."
         )
+    if any(tensor.startswith("v.") for tensor in parts.tensors):  # its other tensors may differ too
+        raise ValueError(
+            "It holds a vision tower, as the files of Ollama's own converter do, and those are not "
+            "supported. Get the model from a GGUF repository on Hugging Face."
+        )
     return name
 
 
