@@ -107,8 +107,9 @@ class Source:
         """Their names, with any subfolder. It downloads nothing."""
         names = set(self._on_hub)
         if self.is_folder or self.is_offline:
-            folder = Path(self.name) if self.is_folder else self._snapshot()
-            paths = [*folder.glob(GGUF), *folder.glob(f"*/{GGUF}")]
+            # The user's own folder may be huge, so there we look only one level down.
+            folder, below = (Path(self.name), "*") if self.is_folder else (self._snapshot(), "**")
+            paths = [*folder.glob(GGUF), *folder.glob(f"{below}/{GGUF}")]
             names |= {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
         return sorted(name for name in names if name.lower().endswith(".gguf"))
 

@@ -134,6 +134,13 @@ def test_online_and_then_offline(gguf_hub, use_endpoint, dead_endpoint, revision
         Pretrained.open(f"{NAME}:Q4_0", revision, False)
 
 
+def test_offline_a_file_is_found_at_any_depth(gguf_hub, use_endpoint, dead_endpoint):
+    gguf_hub.files[FIRST] = {"a/b/m-Q8_0.gguf": gguf_hub.files[SECOND]["m-Q8_0.gguf"]}
+    paths = Pretrained.open(NAME, None, False).files.paths()
+    use_endpoint(dead_endpoint)
+    assert Pretrained.open(NAME, None, False).files.paths() == paths
+
+
 def test_the_weights_come_from_the_commit_whose_header_was_read(gguf_hub):
     pretrained = Pretrained.open(NAME, None, False)
     gguf_hub.branches["main"] = SECOND
