@@ -81,9 +81,7 @@ def load_tokenizer(source: Source | Parts) -> Tokenizer:
 def _from_gguf(parts: Parts) -> Tokenizer:
     from minipaged.text.gguf_tokenizer import build_tokenizer
 
-    tokenizer = build_tokenizer(parts.metadata)
-    tokenizer.encode("a")  # as below
-    return tokenizer
+    return build_tokenizer(parts.metadata)
 
 
 def _from_own_files(source: Source) -> Tokenizer:
