@@ -21,6 +21,7 @@ PUBLISHED = [
     "m_f16.gguf",
     "mmproj-m-F16.gguf",
     "mmproj-F32.gguf",
+    *(f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "dflash", "dspark", "eagle3")),
     "m-Q5_K_M.gguf",
     "m-UD-Q5_K_M.gguf",
     "Q8_0/m-00001-of-00002.gguf",
@@ -131,6 +132,13 @@ def test_online_and_then_offline(gguf_hub, use_endpoint, dead_endpoint, revision
         assert Pretrained.open(NAME, each, False).config.max_position_embeddings == context
     with pytest.raises(ValueError, match=r"no GGUF model with Q4_0.*cannot be reached"):
         Pretrained.open(f"{NAME}:Q4_0", revision, False)
+
+
+def test_offline_a_file_is_found_at_any_depth(gguf_hub, use_endpoint, dead_endpoint):
+    gguf_hub.files[FIRST] = {"a/b/m-Q8_0.gguf": gguf_hub.files[SECOND]["m-Q8_0.gguf"]}
+    paths = Pretrained.open(NAME, None, False).files.paths()
+    use_endpoint(dead_endpoint)
+    assert Pretrained.open(NAME, None, False).files.paths() == paths
 
 
 def test_the_weights_come_from_the_commit_whose_header_was_read(gguf_hub):
