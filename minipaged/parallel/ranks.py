@@ -24,7 +24,7 @@ from minipaged.parallel.group import Group, RankLostError, on_loopback
 from minipaged.parallel.lockstep import LeadRunner, run_worker_loop
 from minipaged.parallel.shards import Share, load_share
 from minipaged.runner import Runner
-from minipaged.runner.devices import choose_dtype
+from minipaged.runner.devices import choose_dtype, keeps_quantized
 from minipaged.runner.sizing import NO_DRAFT, DraftBytes
 from minipaged.runner.startup import start_runner
 
@@ -108,7 +108,9 @@ def start_ranks(
             f"Each rank needs a KV head, and this model has {most}. "
             f"tensor_parallel_size can be from 1 to {most}."
         )
-    config = dataclasses.replace(config, dtype=str(choose_dtype(config, device, pretrained.config)))
+    if not keeps_quantized(config, device, pretrained):  # there, "float32" would expand the file
+        dtype = choose_dtype(config, device, pretrained.config)
+        config = dataclasses.replace(config, dtype=str(dtype))
     launch = Launch(config, pretrained, device, token_budget, max_model_len, draft)
     is_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_torchrun else size

@@ -1,6 +1,7 @@
 """Each `python -m minipaged.bench.NAME` of the docs, at a tiny size. No speed is asserted."""
 
 import functools
+import io
 import json
 import re
 import runpy
@@ -19,6 +20,7 @@ from minipaged.bench import (
     chatting,
     constrained,
     cpu_kernels,
+    gguf_accuracy,
     gpu,
     memory,
     overhead,
@@ -30,8 +32,10 @@ from minipaged.bench import (
     tool_use,
 )
 from minipaged.bench.workloads import WORKLOADS, Workload, fixed
+from minipaged.parity import load_reference, reference_greedy
 from minipaged.text.tool_formats import FORMATS
 from support.benchmarks import measure_in_this_process, shorten_the_ceilings
+from support.gguf_files import blocky_model, from_model
 from support.harness import ROOT, greedy, python_environment
 from support.replies import Script
 from support.servers import gated_server
@@ -41,6 +45,7 @@ ARGUMENTS = {
     "chatting": ["model", "--users", "--thinking"],
     "constrained": ["--model", "--repeats", "--quantization"],
     "cpu_kernels": ["--layers", "--repeats"],
+    "gguf_accuracy": ["file", "url", "--max-tokens"],
     "gpu": ["--toy", "--peer-seconds", "--json"],
     "memory": ["model", "--tokens"],
     "overhead": ["--tokenizer", "--sequences", "--length", "--steps"],
@@ -284,3 +289,27 @@ def test_memory(tmp_path):
     # The peak is at the first chunk, with 34 blocks of prompt, and 32 for the window's 512 tokens.
     held, ratio = figures(text, "600 tokens held up to # MB, # times")
     assert (held, ratio) == (0.2, round((34 + 32) * 16 / (600 + 11), 2))
+
+
+def test_gguf_accuracy(tmp_path, monkeypatch):
+    """The peer is Transformers on the exact values, so only we are at any distance from them."""
+    file = from_model(blocky_model("llama")).quantize("Q4_0")
+    file.metadata["tokenizer.chat_template"] = "{{ messages[0].content[:20] }}"
+    path = file.write(tmp_path / "model.gguf")
+    peer = load_reference(path)
+
+    def serve(request, timeout):
+        body = json.loads(request.data)
+        answer = reference_greedy(peer, body["prompt"], body["n_predict"])
+        positions = []
+        for token, logits in zip(answer.token_ids, answer.logits, strict=True):
+            best = zip(*map(torch.Tensor.tolist, logits.log_softmax(0).topk(100)), strict=True)
+            positions.append(
+                {"id": token, "top_logprobs": [{"id": i, "logprob": x} for x, i in best]}
+            )
+        return io.StringIO(json.dumps({"completion_probabilities": positions}))
+
+    monkeypatch.setattr(gguf_accuracy, "open_url", serve)
+    text = run(gguf_accuracy, path, "http://127.0.0.1:1", "--max-tokens", 3)
+    positions, ours, theirs = figures(text, "over # positions: minipaged # llama.cpp #")
+    assert 8 < positions <= 24 and theirs == 0 < ours < 0.1

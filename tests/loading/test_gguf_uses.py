@@ -17,7 +17,7 @@ from minipaged.models.bridge.support import count_parameters
 from minipaged.parity import load_reference
 from support.commands import invoke
 from support.gguf_files import MIXED, File, blocky_model, from_model, tokenizer_metadata
-from support.harness import assert_matches_hf, generate, greedy, harsh_llm
+from support.harness import assert_matches_hf, generate, greedy, greedy_with_logits, harsh_llm
 from support.tiny import VOCAB_SIZE, byte_tokenizer, random_ids
 
 REFERENCE = "--attention-backend", "reference", "--num-blocks", 64
@@ -120,6 +120,14 @@ def test_split_among_ranks(path):
         assert_matches_hf(llm, load_reference(path), [random_ids(9)], 8)
     finally:
         llm.close()
+
+
+def test_split_among_ranks_it_stays_quantised(path):
+    ((_, whole),) = greedy_with_logits(start(path), [random_ids(9)], 1)
+    with start(path, tensor_parallel_size=2) as llm:
+        assert llm.engine.runner.backend.keeps_quantized
+        ((_, split),) = greedy_with_logits(llm, [random_ids(9)], 1)
+    assert (split - whole).norm() < 0.01 * whole.norm()
 
 
 def test_an_adapter_cannot_have_it_as_its_base(path, tmp_path):
