@@ -81,12 +81,13 @@ def test_with_drafts(family, backend):
 def test_as_a_draft_model(family):
     """It drafts for itself in int8, so it is mostly right, but only if it rolls back rightly."""
     model = tiny_model(family, initializer_range=0.1)
-    params = SamplingParams(temperature=1, seed=0, max_tokens=80)
     config = {"model": model, "num_speculative_tokens": 4, "prompt_lookup_min": 30}
-    llm = speculating_llm(model, config, block_size=4, num_blocks=200)
-    assert generate(llm, PROMPTS[0], params) == generate(harsh_llm(model), PROMPTS[0], params)
+    llm, plain = speculating_llm(model, config, block_size=4, num_blocks=200), harsh_llm(model)
+    for seed in range(4):  # one answer's count moves with the last bit of the draft's rounding
+        params = SamplingParams(temperature=1, seed=seed, max_tokens=80)
+        assert generate(llm, PROMPTS[0], params) == generate(plain, PROMPTS[0], params)
     assert_accepted_and_rejected(llm)
-    assert llm.engine.stats().accepted_tokens > 30
+    assert llm.engine.stats().accepted_tokens > 4 * 30
 
 
 @pytest.mark.parametrize("family", EVERY)

@@ -11,6 +11,7 @@ When the block size or head size is no multiple of WIDTH, a vector runs on into 
 in the pool. Lanes never mix, and those lanes are overwritten or dropped.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +24,17 @@ from minipaged_kernels.cpu.stealing import likely_next, nothing_taken, share, ta
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tasks import Task, list_tasks
 from minipaged_kernels.cpu.tile import (
+    HAS_WIDE_TILE,
     TILE_ROWS,
     Matrix,
     Upcoming,
     build_multiply,
     build_products,
+    build_wide_products,
     from_row,
     matrix,
     multiply,
+    multiply_wide,
     shifted,
 )
 from minipaged_kernels.cpu.vector import (
@@ -46,10 +50,11 @@ from minipaged_kernels.cpu.vector import (
 )
 
 ROWS_PER_TASK = 24
+WIDE_ROWS = 18  # a task with more is surely a prompt's
 PROMPT_SPAN = 64  # blocks: few enough that their values stay in the L2 cache from tile to tile
 BLOCKS_AHEAD = 4  # the processor cannot guess which block is next, so the tile prefetches it
 
-_ZEROS = np.zeros(WIDTH, np.float32)
+_ZEROS = np.zeros(2 * WIDTH, np.float32)
 
 
 class Pages(NamedTuple):
@@ -155,6 +160,8 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
     block_size, head_size, size = keys.block_size, keys.head_size, element_size(keys.pool)
     zeros = address(_ZEROS), np.int64(0)
     both = 2 * block_size == WIDTH  # two blocks fill a vector, as by default on AVX-512
+    if HAS_WIDE_TILE and both and rows > WIDE_ROWS and keys.heads == 1:
+        return _score_wide(scores, q, rows, keys, values)
     for logical in range(0, keys.last + 1, 2 if both else 1):
         first, block = logical * block_size, _find(keys, logical)
         second = _find(keys, min(logical + 1, keys.last)) if both else block + WIDTH // 2
@@ -167,6 +174,18 @@ def _score(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages, len
                 out = shifted(from_row(scores, head * rows), first + slot)
                 b, done = (here + start + slot, block_size), (start + slot * head_size // 2) * size
                 multiply(out, zeros, a, b, rows, head_size, (p + done, r + done, WIDTH * size // 2))
+
+
+@inline
+def _score_wide(scores: Matrix, q: Matrix, rows: int, keys: Pages, values: Pages) -> None:
+    """Four blocks at a time. It prefetches only one, as most tasks of a prompt find them cached."""
+    zeros, last = (address(_ZEROS), np.int64(0)), keys.last
+    for logical in range(0, last + 1, 4):
+        left: Pair = _find(keys, logical), _find(keys, min(logical + 1, last))
+        right: Pair = _find(keys, min(logical + 2, last)), _find(keys, min(logical + 3, last))
+        out, p = shifted(scores, logical * keys.block_size), _ahead(keys, values, logical)
+        upcoming = p, p, keys.block_size * element_size(keys.pool)
+        multiply_wide(out, zeros, q, (left, right, keys.block_size), rows, keys.head_size, upcoming)
 
 
 @helper
@@ -198,20 +217,25 @@ def _mix(
     # A prompt keeps its sums in registers over many blocks. A decode is memory-bound, so it takes
     # one block at a time, and reads that from end to end.
     span = PROMPT_SPAN if rows > TILE_ROWS else 1
+    is_wide = HAS_WIDE_TILE and rows > TILE_ROWS and head_size % (2 * WIDTH) == 0
     for logical in range(0, values.last + 1, span):
         first = logical * block_size
         depth = min(span * block_size, length - first)
         for head in range(values.heads):
             a = shifted(from_row(weights, head * rows), first)
-            for d in range(0, head_size, WIDTH):
+            for d in range(0, head_size, 2 * WIDTH if is_wide else WIDTH):
                 out = shifted(from_row(mixed, head * rows), d)
                 b = values, following, logical, head * block_size * head_size + d
-                _multiply_blocks(out, out if logical else zeros, a, b, rows, depth, unused)
+                operands = out, out if logical else zeros, a, b, rows, depth, unused
+                if HAS_WIDE_TILE and is_wide:  # the constant spares other processors compiling it
+                    _multiply_blocks_wide(*operands)
+                else:
+                    _multiply_blocks(*operands)
 
 
-def _build_blocks(height: int) -> Any:
+def _build_blocks(height: int, is_wide: bool = False) -> Any:
     """The tile's loop, for a `b` whose rows are spread over blocks."""
-    add_products = build_products(height)
+    add_products = build_wide_products(height) if is_wide else build_products(height)
 
     @inline
     def add_blocks(
@@ -221,17 +245,24 @@ def _build_blocks(height: int) -> Any:
         values, following, logical, offset = b
         size = element_size(values.pool)
         for first in range(0, depth, values.block_size):
-            block = _find(values, logical) + offset, values.head_size
+            block, stride = _find(values, logical) + offset, values.head_size
             p = _ahead(values, following, logical) + offset * size
             upcoming = p, p + CACHE_LINE, values.head_size * size
             slots = min(values.block_size, depth - first)
-            add_products(sums, shifted(a, first), block, slots, upcoming, spacing)
+            weights = shifted(a, first)
+            if is_wide:
+                add_products(
+                    sums, weights, (block, block + WIDTH, stride), slots, upcoming, spacing
+                )
+            else:
+                add_products(sums, weights, (block, stride), slots, upcoming, spacing)
             logical += 1
 
     return add_blocks
 
 
 _multiply_blocks = build_multiply(TILE_ROWS, _build_blocks)
+_multiply_blocks_wide = build_multiply(TILE_ROWS // 2, partial(_build_blocks, is_wide=True), 2)
 
 
 @inline

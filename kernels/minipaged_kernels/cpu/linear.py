@@ -15,6 +15,7 @@ from minipaged_kernels.cpu.grouped_matmul import grouped_matmul
 from minipaged_kernels.cpu.jit import FEW_ROWS, kernel, thread_count
 from minipaged_kernels.cpu.matmul import matmul, matvec
 from minipaged_kernels.cpu.target import CONVERTS_FLOAT16, WIDTH
+from minipaged_kernels.cpu.tile import HAS_WIDE_TILE
 from minipaged_kernels.cpu.vector import address, lane, load
 from minipaged_kernels.cpu.wide_matmul import suits_wide_tile, wide_matmul
 from minipaged_kernels.matrices import WEIGHTS_AT_ONCE, Matrix, QuantizedMatrix
@@ -82,7 +83,7 @@ def _whole_panels(rows: Matrix) -> Matrix:
 class Float32Linear(PackedLinear):
     """Float32 products. Weights stay in the checkpoint's 16 bits, which widen exactly."""
 
-    has_wide_tile = WIDTH == 32
+    has_wide_tile = HAS_WIDE_TILE
 
     def pack(self, rows: Tensor) -> np.ndarray:
         # NumPy transposes these faster than torch, and leaves no threads spinning.

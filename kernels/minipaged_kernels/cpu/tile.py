@@ -20,6 +20,7 @@ from minipaged_kernels.cpu.vector import (
     address,
     element_size,
     fence,
+    fma,
     load,
     multiply_add,
     prefetch,
@@ -29,6 +30,9 @@ from minipaged_kernels.cpu.vector import (
 )
 
 TILE_ROWS = 12 if WIDTH == 32 else 6  # AVX-512 has twice the registers
+# There, many rows run faster on a tile of half the height and twice the width. It loads 10 vectors
+# for its 24 multiply-adds, where the usual one loads 14.
+HAS_WIDE_TILE = WIDTH == 32
 
 Matrix = tuple[Pointer, int]  # the top left element, and the distance from one row to the next
 Upcoming = tuple[Pointer, Pointer, int]  # two runs of bytes to prefetch, and the bytes in a step
@@ -55,6 +59,25 @@ def build_products(height: int, side_by_side: bool = False) -> Any:
                     prefetch(p + ahead)
                     prefetch(q + ahead)
                 sums[row] = multiply_add(b[0], splat(row_of(a, row)[k]), weights, sums[row])
+
+    return add_products
+
+
+def build_wide_products(height: int) -> Any:
+    """For two vectors of sums a row. `b` is a pointer for each, and the distance between rows."""
+
+    @inline
+    def add_products(
+        sums: Pointer, a: Matrix, b: Any, depth: int, upcoming: Upcoming, spacing: int
+    ) -> None:
+        for k in range(depth):
+            fence()
+            left, right = load(b[0] + k * b[2]), load(b[1] + k * b[2])
+            prefetch(upcoming[0] + k * upcoming[2])
+            for row in range(height):
+                x = splat(row_of(a, row)[k])
+                sums[2 * row] = fma(x, left, sums[2 * row])
+                sums[2 * row + 1] = fma(x, right, sums[2 * row + 1])
 
     return add_products
 
@@ -116,6 +139,7 @@ def build_multiply(height: int, build_loop: BuildLoop, vectors: int = 1) -> Any:
 
 
 multiply = build_multiply(TILE_ROWS, build_products)
+multiply_wide = build_multiply(TILE_ROWS // 2, build_wide_products, vectors=2)
 
 
 @inline

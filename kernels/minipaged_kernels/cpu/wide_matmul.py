@@ -1,31 +1,26 @@
-"""The float32 matmul for a prompt's many rows, where AVX-512 has the registers for a wider tile.
+"""The float32 matmul for a prompt's many rows, on the wide tile.
 
-The usual tile loads 13 times for its 24 multiply-adds, and spends two more instructions on widening
-weights. Here two panels are widened once, into the L2 cache. A tile of half the height and twice
-the width then loads 10 times, and does nothing else. The sums run in the same order, and so have
-the same bits.
+Widening 16-bit weights would cost that tile four instructions beside its 24 multiply-adds. So two
+panels are widened once, into the L2 cache, for all the rows. The sums run in the usual order, and
+so have the same bits.
 """
-
-from typing import Any
 
 import numpy as np
 from numba import prange
 
 from minipaged_kernels.cpu.buffers import scratch
-from minipaged_kernels.cpu.jit import helper, inline, kernel
+from minipaged_kernels.cpu.jit import helper, kernel
 from minipaged_kernels.cpu.stealing import nothing_taken, share, take
 from minipaged_kernels.cpu.target import WIDTH
 from minipaged_kernels.cpu.tile import (
     TILE_ROWS,
-    Matrix,
-    Upcoming,
-    build_multiply,
     from_row,
     matrix,
+    multiply_wide,
     row_of,
     shifted,
 )
-from minipaged_kernels.cpu.vector import Pointer, address, as_bytes, fence, fma, load, splat, store
+from minipaged_kernels.cpu.vector import address, as_bytes, load, store
 
 FEWEST_WIDE_ROWS = 96  # fewer do not repay the widening
 MOST_ROWS = 264  # of a task
@@ -72,28 +67,12 @@ def _tasks(
                 depth = min(DEPTH, inputs - done)
                 panel = address(panels) + (2 * pair * inputs + done) * step
                 for k, side in np.ndindex(depth, 2):
-                    weights = load(panel + (side * inputs + k) * step)
-                    store(address(widened) + (2 * k + side) * WIDTH, weights)
+                    vector = load(panel + (side * inputs + k) * step)
+                    store(address(widened) + (2 * k + side) * WIDTH, vector)
                 rows = shifted(from_row(matrix(x), first), done)
-                unused = as_bytes(panel), as_bytes(panel), np.int64(0)  # prefetching gains nothing
-                _multiply(result, sums, rows, matrix(widened), end - first, depth, unused)
+                weights = address(widened), address(widened) + WIDTH, np.int64(2 * WIDTH)
+                # Each tile fetches the next one's rows, a share of this with every input.
+                following = as_bytes(row_of(rows, TILE_ROWS // 2))
+                upcoming = following, following, (end - first) * x.itemsize
+                multiply_wide(result, sums, rows, weights, end - first, depth, upcoming)
                 sums = result
-
-
-def _build_products(height: int) -> Any:
-    @inline
-    def add_products(
-        sums: Pointer, a: Matrix, b: Matrix, depth: int, unused: Upcoming, spacing: int
-    ) -> None:
-        for k in range(depth):
-            fence()  # two rounds at once would need more registers than there are
-            left, right = load(row_of(b, k)), load(row_of(b, k) + WIDTH)
-            for row in range(height):
-                x = splat(row_of(a, row)[k])
-                sums[2 * row] = fma(x, left, sums[2 * row])
-                sums[2 * row + 1] = fma(x, right, sums[2 * row + 1])
-
-    return add_products
-
-
-_multiply = build_multiply(TILE_ROWS // 2, _build_products, vectors=2)
