@@ -552,133 +552,6 @@ for group, name in {32: "in groups of 32", None: "a scale a row"}.items():
 # Rounding the activations adds to the price, and with their outliers they need their groups even
 # more than the weights do.
 #
-# ## A real file
-#
-# Most people who run a model on a CPU download it already quantised, as a **GGUF** file. That is the
-# format of the engine llama.cpp. A file begins with a list of settings, which holds the model's
-# config and its tokenizer. Then comes a table with each tensor's name, shape and **type**, and then
-# the tensors' bytes. The type names the way of quantising, and may differ from tensor to tensor.
-#
-# The `gguf` package writes and reads such files. To spare you a download, we write a short one, with
-# two of our model's matrices. Then we open it, as we would any other.
-
-# %%
-import tempfile
-from pathlib import Path
-
-import gguf
-import numpy as np
-
-Q4_0, Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
-attention = model.hf.model.layers[0].self_attn
-tensors = {
-    "blk.0.attn_q.weight": (attention.q_proj.weight.detach().numpy(), Q4_0),
-    "blk.0.attn_v.weight": (attention.v_proj.weight.detach().numpy(), Q8_0),
-}
-with tempfile.TemporaryDirectory() as folder:
-    writer = gguf.GGUFWriter(Path(folder, "two-matrices.gguf"), arch="llama")
-    for name, (weight, kind) in tensors.items():
-        writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-    reader, stored = gguf.GGUFReader(Path(folder, "two-matrices.gguf")), {}
-    for tensor in reader.tensors:
-        bits = 8 * tensor.n_bytes / tensor.n_elements
-        print(
-            f"{tensor.name}: {tensor.tensor_type.name}, {tensor.n_bytes:,} bytes, {bits} bits each"
-        )
-        stored[tensor.name] = np.array(tensor.data)  # bytes: [rows, a row's bytes]
-    del reader, tensor  # they keep the file open
-
-# %% [markdown]
-# Those are the 4.5 and 8.5 bits of our own formats, and Q4_0 is indeed nearly what you wrote. GGUF
-# calls a group with its scale a **block**, which has nothing to do with our blocks of K/V. One of
-# Q4_0 has 18 bytes. The first two are the scale, as a float16. The other 16 hold 32 integers, one in
-# each half of a byte, and each with 8 added so that none is negative. The lower halves are weights 0
-# to 15, and the upper halves are weights 16 to 31. Let us read the file's first block by hand.
-
-# %%
-block = stored["blk.0.attn_q.weight"][0, :18]
-scale = float(block[:2].view(np.float16)[0])
-halves = np.concatenate([block[2:] & 15, block[2:] >> 4])
-integers = halves.astype(int) - 8
-original = tensors["blk.0.attn_q.weight"][0][0, :32]
-largest = np.abs(original).argmax()
-
-print("bytes   ", block[:2].tobytes().hex(" "), "|", block[2:].tobytes().hex(" "))
-print("scale   ", f"{scale:.5f}")
-print("integers", *integers)
-for i in sorted({0, 1, 17, largest}):
-    value = f"{integers[i]:2} × {scale:.5f} = {integers[i] * scale:7.4f}"
-    print(f"weight {i:2} was {original[i]:7.4f}, and is now {value}")
-print("The package reads the same:", (integers * scale == gguf.dequantize(block, Q4_0)).all())
-
-# %% [markdown]
-# Check weights 1 and 17 against the second byte after the bar. Each hexadecimal digit is half a byte:
-# the right one, less 8, is the integer of weight 1, and the left one is that of weight 17.
-#
-# There is one difference from your `quantize`. The weight of the largest size always gets the integer
-# −8, which we left unused. If that weight is positive, the *scale* is made negative. So the step is
-# an eighth of the largest weight, where ours was a seventh.
-#
-# **Predict.** If that is all, the squared error of the weights should fall to (7 ÷ 8)², or 0.77 of
-# ours. To test that it is, we also give our own way of rounding steps of an eighth.
-
-# %%
-weight = matrices[0]
-groups = weight.reshape(len(weight), -1, 32)
-steps = (groups.abs().amax(dim=-1, keepdim=True) / 8).clamp(min=1e-30)
-ways = {
-    "ours, -7 to 7": dequantize(*quantize(weight, group=32, bits=4)),
-    "ours, -8 to 8": dequantize((groups / steps).round(), steps),  # 17 values: too many for 4 bits
-    "Q4_0": torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), Q4_0), Q4_0)),
-}
-errors = {name: (rounded - weight).square().mean() for name, rounded in ways.items()}
-for name, error in errors.items():
-    print(f"{name:<14} squared error {error / errors['ours, -7 to 7']:.2f} of ours")
-
-# %% [markdown]
-# The finer step explains the gain. Q4_0 gives a little of it back, since it has no +8: a weight that
-# is nearly as large as the largest, but of the other sign, has to make do with 7.
-#
-# The files that people download most are named Q4_K_M. Their main type, **Q4_K**, takes the same 4.5
-# bits, and spends them better. Each group has a *minimum* as well as a scale, so that its 16 values
-# can start wherever its weights do:
-#
-# > weight ≈ integer × scale + minimum
-#
-# Two float16 for each group would cost a whole bit a weight. So the scales and the minimums are
-# themselves quantised, to 6 bits, in groups of eight. That makes a block of 256 weights:
-#
-# | Bytes | Hold |
-# |--:|---|
-# | 2 | a float16: the scale of the eight scales |
-# | 2 | a float16: the scale of the eight minimums |
-# | 12 | eight scales and eight minimums, of 6 bits each |
-# | 128 | 256 integers of 4 bits |
-#
-# The M, for medium, is a recipe for mixing types. It keeps the output head and some other matrices in
-# 6 bits, for the reason that you measured above.
-#
-# ## In the finished engine
-#
-# `quantization="int8"` is your W8A8 format, with groups of 32. Its kernel is packed, as at the end
-# of lesson 9, and uses the processor's dot-product instruction (VNNI on Intel's and AMD's
-# processors, `sdot` on Arm's). So there, prompts are faster too. An older x86 processor needs three
-# instructions in place of that one, and its prompts gain less.
-#
-# `LLM("model.gguf")` runs a GGUF file on the same kernel. A group's integers are unpacked into bytes
-# just before they are multiplied, so only 4 bits or so come from memory. The minimum is the same for
-# a whole group, and so costs one more multiplication: by the *sum* of the group's activations.
-#
-# Lesson 9 showed that with many users and long texts, a pass can read more K/V than weights. So
-# in both cases, the finished engine also keeps its cache in float16. That halves this reading,
-# and fits twice the tokens into a pool. `minipaged verify MODEL --quantization int8` prints the KL
-# and the share of equal best tokens for any model.
-#
 # ## Bug hunt
 #
 # A team chose 4 bits in groups of 32, after measuring the price as we did. Then they wrote the
@@ -726,6 +599,140 @@ _ = price("What they get", decoder_with(int4_linear))
 # like the real ones.
 #
 # </details>
+#
+# ## A real file
+#
+# Most people who run a model on a CPU download it already quantised, as a **GGUF** file. That is the
+# format of the engine llama.cpp. A file begins with a list of settings, which holds the model's
+# config and its tokenizer. Then comes a table with each tensor's name, shape and **type**, and then
+# the tensors' bytes. The type names the way of quantising, and may differ from tensor to tensor.
+#
+# The `gguf` package writes and reads such files. To spare you a download, we write a short one, with
+# two of our model's matrices. Then we open it, as we would any other. In a tensor's name, `blk.0` is
+# layer 0. In a type's name, the digit after the Q is the bits of each integer.
+
+# %%
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+Q4_0, Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
+attention = model.hf.model.layers[0].self_attn
+tensors = {
+    "blk.0.attn_q.weight": (attention.q_proj.weight.detach().numpy(), Q4_0),
+    "blk.0.attn_v.weight": (attention.v_proj.weight.detach().numpy(), Q8_0),
+}
+with tempfile.TemporaryDirectory() as folder:
+    writer = gguf.GGUFWriter(Path(folder, "two-matrices.gguf"), arch="llama")
+    for name, (weight, kind) in tensors.items():
+        writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    reader, stored = gguf.GGUFReader(Path(folder, "two-matrices.gguf")), {}
+    for tensor in reader.tensors:
+        bits = 8 * tensor.n_bytes / tensor.n_elements
+        print(
+            f"{tensor.name}: {tensor.tensor_type.name}, {tensor.n_bytes:,} bytes, {bits} bits a weight"
+        )
+        stored[tensor.name] = np.array(tensor.data)  # bytes: [rows, a row's bytes]
+    del reader, tensor  # they keep the file open
+
+# %% [markdown]
+# Those are the 4.5 and 8.5 bits of our own formats, and both types are indeed nearly what you wrote.
+# GGUF calls a group with its scale a **block**, which has nothing to do with our blocks of K/V. A Q4_0
+# block has 18 bytes. The first two are the scale, as a float16. The other 16 hold 32 integers, one in
+# each half of a byte, and each with 8 added, as in one mend of the bug hunt. The lower halves are
+# weights 0 to 15, and the upper halves are weights 16 to 31. Let us read the file's first block by
+# hand. Do not be surprised if its scale is negative: we come to that next.
+
+# %%
+block = stored["blk.0.attn_q.weight"][0, :18]
+scale = float(block[:2].view(np.float16)[0])  # two bytes, read as one float16
+halves = np.concatenate([block[2:] & 15, block[2:] >> 4])  # the lower four bits, then the upper
+integers = halves.astype(int) - 8
+original = tensors["blk.0.attn_q.weight"][0][0, :32]
+largest = np.abs(original).argmax()
+
+print("bytes   ", block[:2].tobytes().hex(" "), "|", block[2:].tobytes().hex(" "))
+print("scale   ", f"{scale:.5f}")
+print("integers", *integers)
+for i in sorted({0, 1, 17, largest}):
+    value = f"{integers[i]:2} × {scale:.5f} = {integers[i] * scale:7.4f}"
+    print(f"weight {i:2} was {original[i]:7.4f}, and is now {value}")
+print("The package reads the same:", (integers * scale == gguf.dequantize(block, Q4_0)).all())
+
+# %% [markdown]
+# Check weights 1 and 17 against the second byte after the bar. A byte is printed as two hexadecimal
+# digits, one for each half, where a to f stand for 10 to 15. The right one, less 8, is the integer of
+# weight 1, and the left one is that of weight 17.
+#
+# One difference from your `quantize` matters. The weight furthest from zero always gets the integer
+# −8, which we left unused. If that weight is positive, the *scale* is made negative. So the step is
+# an eighth of the largest weight, where ours was a seventh.
+#
+# **Predict.** What share of our squared error should be left? To test whether the step is the whole
+# story, we also try our own rounding with the smaller step.
+
+# %%
+weight = matrices[0]
+groups = weight.reshape(len(weight), -1, 32)
+steps = (groups.abs().amax(dim=-1, keepdim=True) / 8).clamp(min=1e-30)
+ways = {
+    "ours, -7 to 7": dequantize(*quantize(weight, group=32, bits=4)),
+    "ours, -8 to 8": dequantize((groups / steps).round(), steps),  # 17 values: too many for 4 bits
+    "Q4_0": torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), Q4_0), Q4_0)),
+}
+errors = {name: (rounded - weight).square().mean() for name, rounded in ways.items()}
+for name, error in errors.items():
+    print(f"{name:<14} squared error {error / errors['ours, -7 to 7']:.2f} of ours")
+
+# %% [markdown]
+# The finer step explains the gain, which is (7 ÷ 8)², or 0.77. Q4_0 gives a little of it back, since
+# it has no +8: a weight that is nearly as large as the largest, but of the other sign, has to make do
+# with 7.
+#
+# The files that people download most are named Q4_K_M. Their main type, **Q4_K**, takes the same 4.5
+# bits, and spends them better. Its integers run from 0 to 15, and each group has a *minimum* as well
+# as a scale. So its 16 values need not be centred on zero:
+#
+# > weight ≈ integer × scale + minimum
+#
+# Two float16 for each group would cost a whole bit a weight. So the scales and the minimums are
+# themselves quantised, to 6 bits. Eight groups share one float16 for their scales, and one for their
+# minimums. That makes a block of 256 weights:
+#
+# | Bytes | Hold |
+# |--:|---|
+# | 2 | a float16: the scale of the eight scales |
+# | 2 | a float16: the scale of the eight minimums |
+# | 12 | eight scales and eight minimums, of 6 bits each |
+# | 128 | 256 integers of 4 bits |
+#
+# The M, for medium, is a recipe for mixing types. It keeps the most sensitive matrices in more bits,
+# among them the output head, whose damage you measured. And a matrix whose rows are no multiple of
+# 256, as most of our small model's are not, gets another type.
+#
+# ## In the finished engine
+#
+# The library's `LLM(MODEL, quantization="int8")` is your W8A8 format, with groups of 32. (Your own
+# engine calls that `w8a8`, and its `int8` rounds only the weights.) The weights are laid out as at
+# the end of lesson 9, and the kernel uses the processor's dot-product instruction (VNNI on Intel's and
+# AMD's processors, `sdot` on Arm's). So there, prompts are faster too. An older x86 processor needs
+# three instructions in place of that one, and its prompts gain less.
+#
+# `LLM("model.gguf")` runs a GGUF file on the same kernel. A group's integers are unpacked into bytes
+# just before they are multiplied, so only about 4.5 bits a weight come from memory. The minimum costs
+# one more multiplication for a whole group, since the sum of x × minimum is minimum × the sum of x.
+#
+# Lesson 9 showed that with many users and long texts, a pass can read more K/V than weights. So
+# with int8 or a GGUF file, the finished engine also keeps its cache in float16. That halves this
+# reading, and fits twice the tokens into a pool. `minipaged verify MODEL --quantization int8` prints the KL
+# and the share of equal best tokens for any model.
 #
 # ## In vLLM
 #
