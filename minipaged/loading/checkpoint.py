@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minipaged.checks import explain_failure
 from minipaged.loading.weight_files import WeightFiles
-from minipaged.models.weights import refuse_if_quantised
+from minipaged.models.weights import as_floats, refuse_if_quantised
 from minipaged_kernels.matrices import Matrix
 
 Reader = Callable[[], Tensor]
@@ -81,17 +81,13 @@ class Checkpoint:
         return tensor
 
     def take_floats(self, name: str) -> Tensor:
-        return _expanded(self.take(name))
+        return as_floats(self.take(name))
 
     def take_unread(self, name: str) -> tuple[Tensor, Reader]:
         """The tensor's shape and dtype, on the meta device, and what reads it at any later time."""
         reader, stored = self.readers[name], self.take(name)
         dtype = stored.dtype if isinstance(stored, Tensor) else torch.float32
-        return torch.empty(stored.shape, dtype=dtype, device="meta"), lambda: _expanded(reader())
-
-
-def _expanded(tensor: Matrix) -> Tensor:
-    return tensor if isinstance(tensor, Tensor) else tensor.float()
+        return torch.empty(stored.shape, dtype=dtype, device="meta"), lambda: as_floats(reader())
 
 
 def refuse_missing(name: str) -> NoReturn:

@@ -91,8 +91,7 @@ class Weights:
         return self.take(f"{name}.bias", outputs)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self.take_matrix(name, *shape)
-        return tensor if isinstance(tensor, Tensor) else tensor.float()
+        return as_floats(self.take_matrix(name, *shape))
 
     def take_matrix(self, name: str, *shape: int) -> Matrix:
         """For a linear layer. A GGUF file's stays quantised, if the back end can multiply that."""
@@ -101,9 +100,12 @@ class Weights:
         if tensor.shape != shape:
             raise ValueError(f"Tensor {name!r} is {tuple(tensor.shape)}; the config says {shape}.")
         refuse_if_quantised(name, tensor)  # biases too
-        if isinstance(tensor, Tensor) or self.backend.keeps_quantized:
-            return tensor
-        return tensor.float()
+        return tensor if self.backend.keeps_quantized else as_floats(tensor)
+
+
+def as_floats(tensor: Matrix) -> Tensor:
+    """A quantised matrix's exact values. Floats keep their dtype."""
+    return tensor if isinstance(tensor, Tensor) else tensor.float()
 
 
 def refuse_if_quantised(name: str, tensor: Matrix) -> None:
