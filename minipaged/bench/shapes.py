@@ -29,6 +29,7 @@ def decoder(
 _QWEN: dict[str, Any] = {"vocab_size": 151936, "tie_word_embeddings": True}
 _QWEN3_5: dict[str, Any] = {"linear_num_value_heads": 16, "tie_word_embeddings": True}
 _LFM2_LAYERS = ["conv", "conv", "full_attention", "conv"] * 2
+_QWEN3_MOE: dict[str, Any] = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128}
 _GEMMA4: dict[str, Any] = {
     "num_kv_shared_layers": 18,
     "hidden_size_per_layer_input": 0,
@@ -39,6 +40,8 @@ SHAPES = {
     "Qwen3-0.6B": decoder("qwen3", 28, 1024, 3072, 16, 8, head_dim=128, **_QWEN),
     "Qwen2.5-1.5B": decoder("qwen2", 28, 1536, 8960, 12, 2, **_QWEN),
     "Llama-3-8B": decoder("llama", 32, 4096, 14336, 32, 8, vocab_size=128256),
+    "Gemma-3-1B": decoder("gemma3_text", 26, 1152, 6912, 4, 1, vocab_size=262144),
+    "Qwen3-30B-A3B-layer": decoder("qwen3_moe", 1, 2048, 6144, 32, 4, **_QWEN3_MOE),
     "Qwen3.5-0.8B": decoder("qwen3_5_text", 24, 1024, 3584, 8, 2, **_QWEN3_5),
     # The first 8 of its 24 layers, so that it fits in memory beside a peer.
     "LFM2-8B-A1B-third": decoder("lfm2_moe", 8, 2048, 7168, 32, 8, layer_types=_LFM2_LAYERS),

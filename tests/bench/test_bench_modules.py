@@ -152,6 +152,8 @@ def test_the_documented_shapes_have_their_sizes():
         "Qwen3-0.6B": 0.6,
         "Qwen2.5-1.5B": 1.5,
         "Llama-3-8B": 8,
+        "Gemma-3-1B": 1,
+        "Qwen3-30B-A3B-layer": 1.2,
         "Qwen3.5-0.8B": 0.8,
         "LFM2-8B-A1B-third": 2.5,
         "Gemma-4-E4B-attention": 0,
