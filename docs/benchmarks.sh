@@ -11,7 +11,6 @@ SECTIONS="models engines gguf accuracy transformers hybrids memory serving specu
 SMALL=HuggingFaceTB/SmolLM2-135M-Instruct
 LARGE=HuggingFaceTB/SmolLM2-1.7B-Instruct
 THREADS=$(nproc)
-WORKLOADS=(mixed single shared-prefix long)
 
 # Flags are split into words where they are used. These are the fastest settings that we found for llama.cpp's server.
 # One slot reuses a shared prefix best. Without -kvu, batches can be half as fast. Repacking slows a prompt, and speeds a batch up.
@@ -40,7 +39,7 @@ trap stop_servers EXIT
 serve() {
     local name=$1 port
     shift
-    port=$(python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+    port=$(python -c 'from minipaged.bench.processes import free_port; print(free_port())')
     url=http://127.0.0.1:$port
     "$@" --host 127.0.0.1 --port "$port" >"results/$name.log" 2>&1 &
     servers+=($!) peers+=(--peer "$name=$url")
@@ -117,7 +116,7 @@ models() {
 engines() {
     local scheduler='"enable_prefix_caching": true, "max_num_batched_tokens": 1024'
     local float32='"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"'
-    for workload in "${WORKLOADS[@]}"; do
+    for workload in mixed single shared-prefix long; do
         local flags=(--workload "$workload" --peer openvino --openvino-python openvino/bin/python)
         [[ $workload == single || $workload == long ]] && flags+=(--repeats 3)
 
