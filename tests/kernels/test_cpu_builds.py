@@ -34,6 +34,9 @@ status = pytest.main([
     "tests/kernels/test_cpu_stealing.py",
     "tests/kernels/test_hybrid_kernels.py",
     "tests/engine/test_same_bits.py",
+    "tests/runner/test_formats.py",
+    "tests/models/test_hybrids.py::test_as_a_draft_model",
+    "tests/models/test_hybrids.py::test_gemma_4_with_experts_loads_in_int8",
 ])
 from minipaged_kernels.cpu.target import WIDTH
 print(int(status), WIDTH, numba.threading_layer())

@@ -1,5 +1,6 @@
 """The CPU kernels for recurrent layers, experts and small operations, against the reference."""
 
+import functools
 import itertools
 import random
 
@@ -10,8 +11,8 @@ import torch
 from minipaged.runner import flatten
 from minipaged.runner.hybrid import state_batch
 from minipaged.sequence import Chunk, Sequence
-from minipaged_kernels import Activation, Routing, StateCache
-from minipaged_kernels.cpu import CpuBackend
+from minipaged_kernels import Activation, Routing, StateCache, quantization
+from minipaged_kernels.cpu import CpuBackend, formats, products
 from minipaged_kernels.cpu.self_check import choose_layer
 from minipaged_kernels.reference import ReferenceBackend
 from support.kernel_checks import EXACT, assert_close, fill_with_nan, pair
@@ -114,7 +115,7 @@ def test_a_row_of_nan_chooses_real_experts_and_stays_nan(ops):
     ("dtype", "int8"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 1)]
 )
 @pytest.mark.parametrize(("hidden", "inner"), [(70, 21), (1024, 96)])
-def test_experts(dtype, int8, hidden, inner):
+def test_experts(dtype, int8, hidden, inner, monkeypatch):
     """Expert 2 is NaN and gets no token. The others get from one row to more than a tile's."""
     torch.manual_seed(0)
     matrices = [
@@ -130,6 +131,10 @@ def test_experts(dtype, int8, hidden, inner):
     theirs = ReferenceBackend(CPU, torch.float32, quantized=int8).experts(
         matrices, 5, Activation.SILU
     )
+    # Both have rounded their weights. The reference must round activations as this processor does.
+    limits_pairs = products.for_format(formats.INT8).limits_pairs
+    rounding = functools.partial(quantization.quantize, limits_pairs=limits_pairs)
+    monkeypatch.setattr(quantization, "quantize", rounding)
     chosen = torch.tensor([[4, 1], [1, 0], [0, 1], *[[3, 0]] * 70])
     x, weights = torch.randn(len(chosen), hidden), torch.rand(chosen.shape)
 

@@ -21,7 +21,12 @@ from support.harness import (
     references_for,
     under_pressure,
 )
-from support.speculating import assert_accepted_and_rejected, scripted_llm, speculating_llm
+from support.speculating import (
+    assert_accepted_and_rejected,
+    record_guesses,
+    scripted_llm,
+    speculating_llm,
+)
 from support.tiny import HYBRIDS, byte_tokenizer, random_ids, tiny_model
 
 EVERY = [*HYBRIDS, "mistral", "qwen2"]
@@ -79,15 +84,20 @@ def test_with_drafts(family, backend):
 
 @pytest.mark.parametrize("family", ["gemma4_text", "lfm3", "qwen3_5_moe_text"])
 def test_as_a_draft_model(family):
-    """It drafts for itself in int8, so it is mostly right, but only if it rolls back rightly."""
+    """It drafts for itself in int8. A guess's logits have the same bits as those of a model that
+    never saw a rejected token, so its windows and states were rolled back rightly."""
     model = tiny_model(family, initializer_range=0.1)
     config = {"model": model, "num_speculative_tokens": 4, "prompt_lookup_min": 30}
-    llm, plain = speculating_llm(model, config, block_size=4, num_blocks=200), harsh_llm(model)
-    for seed in range(4):  # one answer's count moves with the last bit of the draft's rounding
-        params = SamplingParams(temperature=1, seed=seed, max_tokens=80)
-        assert generate(llm, PROMPTS[0], params) == generate(plain, PROMPTS[0], params)
+    llm = speculating_llm(model, config, block_size=4, num_blocks=200)
+    guesses = record_guesses(llm)
+    params = SamplingParams(temperature=1, seed=0, max_tokens=60)
+    assert generate(llm, PROMPTS[0], params) == generate(harsh_llm(model), PROMPTS[0], params)
     assert_accepted_and_rejected(llm)
-    assert llm.engine.stats().accepted_tokens > 4 * 30
+
+    contexts, logits = zip(*guesses, strict=True)
+    fresh = harsh_llm(model, quantization="int8", block_size=4, num_blocks=2000)
+    expected = [each for _, each in greedy_with_logits(fresh, contexts, 1)]
+    assert len(guesses) > 40 and torch.equal(torch.stack(logits), torch.cat(expected))
 
 
 @pytest.mark.parametrize("family", EVERY)
@@ -182,9 +192,10 @@ def test_experts_saved_one_by_one_or_all_together(family, tmp_path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_gemma_4_with_experts_loads_in_int8(seed):
-    """Rounding may change a token's experts, so the typical position is judged."""
+    """Rounding may change a token's experts, and unscaled attention magnifies it. The errors spread
+    widely, so the typical one of many prompts is judged."""
     model = tiny_model("gemma4_text", initializer_range=0.05 + 0.01 * seed)
-    prompts = [random_ids(3, 10 * seed + each) for each in range(9)]
+    prompts = [random_ids(3, 100 * seed + each) for each in range(100)]
     rounded, exact = (
         torch.cat([logits for _, logits in greedy_with_logits(llm, prompts, 1)])
         for llm in (harsh_llm(model, quantization="int8"), harsh_llm(model))

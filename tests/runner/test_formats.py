@@ -15,7 +15,7 @@ from minipaged.distance import Answer, measure_distance
 from minipaged.models.bridge.model import KernelLinear
 from minipaged.parity import load_reference
 from minipaged.runner.devices import FallbackWarning
-from minipaged_kernels.cpu import self_check, target
+from minipaged_kernels.cpu import products, self_check, target
 from minipaged_kernels.cpu.quantized import PlainIntegerLinear
 from support.harness import CHEAPER_FORMATS, greedy_with_logits, harsh_llm
 from support.tiny import FAMILIES, OTHERS, random_ids, tiny_model
@@ -132,6 +132,9 @@ def test_after_a_failed_check_the_logits_are_the_same(monkeypatch):
     model = tiny_model("llama")
     expected = logits(harsh_llm(model, quantization="int8"))
     monkeypatch.setattr(self_check, "TOLERANCE", -1)
+    # Plain code has no need to limit pairs, so it would round more finely than x86 without VNNI.
+    same_rounding = products.PLAIN_INT8._replace(limits_pairs=products.INT8.limits_pairs)
+    monkeypatch.setattr(products, "PLAIN_INT8", same_rounding)
     with pytest.warns(FallbackWarning, match="failed its check"):
         llm = harsh_llm(model, quantization="int8")
     assert llm.engine.runner.backend.layer is PlainIntegerLinear

@@ -56,6 +56,20 @@ def speculating_llm(model, config=NGRAM, **options):
     return with_free_rows(harsh_llm(model, speculative_config=config, **options))
 
 
+def record_guesses(llm):
+    """A list that gains, for each guess of the draft model, the tokens before it and its logits."""
+    (proposer,) = (p for p in llm.engine.speculator.proposers if isinstance(p, DraftModelProposer))
+    draw, guesses = proposer._draw, []
+
+    def recorded_draw(drafts, logits):
+        contexts = [draft.sequence.token_ids + draft.token_ids for draft in drafts]
+        guesses.extend(zip(contexts, logits.clone(), strict=True))
+        return draw(drafts, logits)
+
+    proposer._draw = recorded_draw
+    return guesses
+
+
 def scripted_llm(model, expected_tokens, mode="right", most=15, **options):
     """`expected_tokens` is an answer, or a function from a choice to its answer."""
     llm = speculating_llm(model, NGRAM | {"num_speculative_tokens": most}, **options)
