@@ -21,6 +21,7 @@ from minipaged_kernels.cpu.vector import Pointer, address
 
 # With up to so many rows in the mean pass, memory is the limit, and panels are read side by side.
 STREAMED_ROWS, STREAMED_ROWS_OF_8_BITS = 16, 4
+INTEGER_STREAMS = STREAMS if WIDTH == 32 else 2  # with AVX2, two are about 5% faster than four
 
 # Each has loops of its own. In one loop for all, the weights would not stay in registers.
 _q2_k = build_holding_weights(2, 2, groups=2, has_minimums=True)
@@ -60,7 +61,7 @@ def _tasks(
         for first in range(starts[expert], starts[expert + 1], ROWS_PER_PASS)
     ]
     streamed_rows = STREAMED_ROWS_OF_8_BITS if layout.bits == 8 else STREAMED_ROWS
-    streams = STREAMS if len(out) <= streamed_rows * len(passes) else 1
+    streams = INTEGER_STREAMS if len(out) <= streamed_rows * len(passes) else 1
     sums = scratch(streams * min(len(out), ROWS_PER_PASS), WIDTH)
     for turn in range(threads):
         owner = (thread + turn) % threads
